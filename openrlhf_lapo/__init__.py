@@ -1,0 +1,1 @@
+"""Length-adaptive policy optimisation on OpenRLHF's GRPO path."""

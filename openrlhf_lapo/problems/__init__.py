@@ -1,0 +1,1 @@
+"""Reading, mixing and decontaminating problems, and turning them into prompts."""
