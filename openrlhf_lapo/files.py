@@ -1,0 +1,91 @@
+"""Reading users' text files with clear errors, and writing files that a crash cannot leave half done."""
+
+import gzip
+import json
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from openrlhf_lapo.errors import InputError
+
+
+@contextmanager
+def open_text(path: Path | str) -> Iterator[TextIO]:
+    """Opens UTF-8 text, gzipped if its name says so. `-` is standard input."""
+    opener: Any = gzip.open if str(path).lower().endswith(".gz") else open
+    target = os.dup(sys.stdin.fileno()) if str(path) == "-" else path
+    try:
+        with opener(target, "rt", encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a complete gzip file ({error}). Copy or compress it again.") from None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_json_lines(path: Path | str, *, numbers_as_text: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each line's number and object. With `numbers_as_text`, 1.50 stays "1.50"."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str) if numbers_as_text else json.JSONDecoder()
+    with open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            if not line.strip():
+                continue
+            try:
+                value = decoder.decode(line)
+            except (ValueError, RecursionError) as error:
+                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                raise InputError(f"{path}, line {number}: {cause}. Write one JSON object on each line.") from None
+            if not isinstance(value, dict):
+                raise InputError(f"{path}, line {number}: not a JSON object. Write one JSON object on each line.")
+            yield number, value
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Reads a JSON file that this package wrote, and refuses one in a format that it does not know."""
+    with open_text(path) as file:
+        try:
+            value = json.load(file)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if not isinstance(value, dict) or "version" not in value:
+        raise InputError(f"{path} was not written by openrlhf_lapo. Check the path.")
+    if value["version"] != version:
+        raise InputError(f"{path} has format version {value['version']}, not {version}. Upgrade openrlhf_lapo.")
+    return value
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` in one step: a reader, or a restart after a crash, sees the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Gives a finished file or folder its final name, once its content is on disk."""
+    for path in [*partial.rglob("*"), partial]:
+        _flush(path)
+    partial.replace(final)
+    _flush(final.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
