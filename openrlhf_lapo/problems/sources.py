@@ -1,0 +1,110 @@
+"""Decides what a source is (a file, a folder, a catalogue name or a hub id) and fetches its rows."""
+
+import logging
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.problems.catalog import CATALOG, NamedSet
+from openrlhf_lapo.problems.columns import Table
+from openrlhf_lapo.problems.formats import EXTENSIONS, extension, read_file
+
+logger = logging.getLogger(__name__)
+
+DATA_DIR_VARIABLE = "LAPO_DATA_DIR"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def read_source(
+    source: str, split: str | None, config: str | None, question_key: str | None, answer_key: str | None
+) -> Table:
+    path = Path(source).expanduser()
+    if path.is_file():
+        # OpenRLHF's settings call a file's only split "train".
+        if config or split not in (None, "train"):
+            raise InputError(f"{source} is one file, which has no splits or configs. Leave them out.")
+        return read_file(path, question_key, answer_key)
+    if path.is_dir():
+        table = _read_dataset(str(path), split, config, "Name a problem file, or a folder saved by `datasets`.")
+    elif source in CATALOG:
+        named = CATALOG[source]
+        if config not in (None, named.config) or split not in (None, named.split):
+            raise InputError(f"{source} is the {named.split} split of {named.hub_id}. For another part, give that id.")
+        return read_named(named, None, question_key, answer_key)
+    elif _HUB_ID.fullmatch(source) and extension(path) not in EXTENSIONS and not path.parent.is_dir():
+        advice = "It does not exist as a local path either. Check the name, or download the data and name the file."
+        table = _read_dataset(source, split, config, advice)
+    else:
+        raise InputError(
+            f"{source} does not exist. Give a file, a folder, a hub id (owner/name) or one of {', '.join(CATALOG)}."
+        )
+    return replace(table, question_key=question_key, answer_key=answer_key)
+
+
+def read_named(
+    named: NamedSet, source_dir: Path | None = None, question_key: str | None = None, answer_key: str | None = None
+) -> Table:
+    """A set of the catalogue, from `source_dir`, else the folder in LAPO_DATA_DIR, else the hub."""
+    if folder := source_dir or os.environ.get(DATA_DIR_VARIABLE):
+        # Copies of a benchmark name their columns in different ways, so the hub's names are not imposed.
+        path = _find_copy(named, Path(folder).expanduser())
+        table = read_source(str(path), named.split if path.is_dir() else None, None, question_key, answer_key)
+    else:
+        advice = (
+            f"To work without the hub, put {named.stem}.jsonl and the other sets you need in a folder, "
+            f"and run `lapo data prepare --from FOLDER` or set {DATA_DIR_VARIABLE}=FOLDER."
+        )
+        table = _read_dataset(named.hub_id, named.split, named.config, advice)
+        table = replace(
+            table, question_key=question_key or named.question_key, answer_key=answer_key or named.answer_key
+        )
+    if len(table.rows) != named.rows:
+        logger.warning(f"{table.source} has {len(table.rows):,} rows; {named.name} usually has {named.rows:,}")
+    return table
+
+
+def _find_copy(named: NamedSet, folder: Path) -> Path:
+    if not folder.is_dir():
+        raise InputError(f"the folder {folder} does not exist. Check --from or {DATA_DIR_VARIABLE}.")
+    copies = sorted(
+        path
+        for path in folder.rglob(f"{named.stem}*")
+        if path.name.partition(".")[0] == named.stem and (extension(path) in EXTENSIONS or _is_saved_dataset(path))
+    )
+    if not copies:
+        raise InputError(
+            f"{folder} has no copy of {named.name}. Save the {named.split} split of {named.hub_id} "
+            f"there as {named.stem}.jsonl, or in another format under that name."
+        )
+    if len(copies) > 1:
+        raise InputError(f"{folder} has several copies of {named.name}: {', '.join(map(str, copies))}. Keep one.")
+    return copies[0]
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+
+
+def _read_dataset(source: str, split: str | None, config: str | None, advice: str) -> Table:
+    """Rows from a folder written by `save_to_disk`, or from anything that `load_dataset` takes."""
+    import datasets
+
+    try:
+        if _is_saved_dataset(Path(source)):
+            data = datasets.load_from_disk(source)
+        else:
+            data = datasets.load_dataset(source, config, split=split)
+    # Its failures come from the hub client, HTTP, Arrow and the file system, and share no base class.
+    except Exception as error:
+        cause = " ".join(str(error.__cause__ or error).split()).rstrip(".") or type(error).__name__
+        raise InputError(f"cannot load {source}: {cause}. {advice}") from error
+    if isinstance(data, datasets.DatasetDict):
+        split = split or (next(iter(data)) if len(data) == 1 else "train")
+        if split not in data:
+            raise InputError(f"{source} has no split {split!r}. Choose one of {', '.join(data)} with split.")
+        data = data[split]
+    # Arrow's own values, since `datasets` would decode any images.
+    return Table(source, "row", list(enumerate(data.with_format("arrow")[:].to_pylist(), start=1)))
