@@ -1,0 +1,99 @@
+"""Finds the boxed answers in a text, in linear time and with the standard library only."""
+
+import re
+from dataclasses import dataclass
+
+_OPENING = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_UNBRACED = re.compile(r"-?\d+(?:\.\d+)?|\\[a-zA-Z]+(?:\{[^{}]*\})*|[a-zA-Z](?![a-zA-Z])")
+
+_MAX_GAP_CHARS = 160
+_NAME = r"(?:[a-zA-Z]|\\[a-z]+)(?:_\w|_\{\w+\})?(?:\(\w+\))?"
+_NAMED = re.compile(rf"(?<![\w\\])(?<![-+*/^] )(?<![-+*/^])({_NAME})\s*&?=\s*$")
+_MARKUP = re.compile(r"\\(?:text\w*|mbox|q?quad|[()\[\],;! \\])|[${}]")
+_LISTING = re.compile(r"\s*(?:(?:[,;&]|and\b|\n *[-*] )\s*)+")
+_CHOICE = re.compile(r"(?:[^.\n]{0,40}|\W*)\b(?:or|alternatively)\b(?! rather)[^.]{0,40}", re.IGNORECASE)
+_REVISION = re.compile(
+    r"</think>|\b(?:wait|actually|but|however|instead|no|not|rather|sorry|oops|wrong|mistake|correct\w*|final)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class _Box:
+    start: int
+    end: int
+    content: str
+
+
+def last_box(text: str) -> str | None:
+    """The content of the last box. None if there is no box, or if the text ends inside one."""
+    boxes = _boxes(text)
+    return boxes[-1].content if boxes else None
+
+
+def closing_boxes(text: str) -> tuple[list[str], list[str]]:
+    """The boxes that end a response, read narrowly and widely. Both lists end with the last box.
+
+    The first holds those listed with it ("A, B and C", "A or B"), which stand or fall together. The second adds those
+    that only a few words set apart ("the largest is A and the least is B"), which may be parts of the answer or may be
+    intermediate results.
+    """
+    boxes = _boxes(text)
+    listed = nearby = max(len(boxes) - 1, 0)
+    while nearby > 0:
+        gap = text[boxes[nearby - 1].end : boxes[nearby].start]
+        if len(gap) > _MAX_GAP_CHARS:
+            break
+        words = _MARKUP.sub(" ", _NAMED.sub("", gap))
+        if listed == nearby and (_LISTING.fullmatch(words) or _CHOICE.fullmatch(words)):
+            listed -= 1
+        elif _REVISION.search(words):
+            break
+        nearby -= 1
+    return _contents(text, boxes[listed:]), _contents(text, boxes[nearby:])
+
+
+def _contents(text: str, boxes: list[_Box]) -> list[str]:
+    """Among several boxes, each keeps the name written before it, since names fix the order of the parts."""
+    if len(boxes) == 1:
+        return [boxes[0].content]
+    names = [_NAMED.search(text[max(box.start - 30, 0) : box.start]) for box in boxes]
+    return [f"{name[1]} = {box.content}" if name else box.content for name, box in zip(names, boxes, strict=True)]
+
+
+def _boxes(text: str) -> list[_Box]:
+    openings = list(_OPENING.finditer(text))
+    if not openings:
+        return []
+    closing = _closing_braces(text, openings[0].start())
+    boxes: list[_Box] = []
+    spans: list[tuple[int, int, int]] = []
+    for opening in openings:
+        start = opening.end()
+        if start in closing:
+            span = (opening.start(), start + 1, closing[start])
+        elif start == len(text) or text[start] == "{":
+            # The boxes before an unfinished one were not the last word.
+            spans.clear()
+            continue
+        elif unbraced := _UNBRACED.match(text, start):
+            span = (opening.start(), start, unbraced.end())
+        else:
+            continue
+        if not spans or span[0] >= spans[-1][2]:
+            spans.append(span)
+    for start, first, last in spans:
+        boxes.append(_Box(start, last + (first - 1 in closing), text[first:last].strip()))
+    return boxes
+
+
+def _closing_braces(text: str, start: int) -> dict[int, int]:
+    """Maps the position of each opening brace to that of its partner. Escaped braces do not count."""
+    closing, pending = {}, []
+    for brace in _BRACE.finditer(text, start):
+        if brace[0] == "{":
+            pending.append(brace.start())
+        elif brace[0] == "}" and pending:
+            closing[pending.pop()] = brace.start()
+    return closing

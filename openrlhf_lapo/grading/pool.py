@@ -1,0 +1,150 @@
+"""Grades responses: in the calling process where that is safe and quick, and otherwise in workers."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from openrlhf_lapo.grading.matching import MAX_ANSWER_CHARS, Kind, candidates, first_match
+from openrlhf_lapo.grading.worker import Reply
+
+DEFAULT_TIMEOUT_S = 1.5
+_MAX_DEFAULT_WORKERS = 4
+_CACHE_ENTRIES = 16_384
+_WORKER_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; from openrlhf_lapo.grading.worker import serve; "
+    "serve(int(sys.argv[1]), float(sys.argv[2]))"
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    correct: bool
+    answer: str | None
+    """The text that was judged. None if the response has no complete last box."""
+    timed_out: bool = False
+
+
+class GraderError(RuntimeError):
+    """The grader itself is broken. No response causes this."""
+
+
+class Grader:
+    """Safe to share between threads. Workers start when an answer first needs one.
+
+    `timeout_s` is the CPU time that one answer may take, so that a busy machine changes no verdict.
+    """
+
+    def __init__(self, workers: int | None = None, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        if not timeout_s > 0:
+            raise ValueError(f"timeout_s must be positive, not {timeout_s}")
+        if workers is None:
+            workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MAX_DEFAULT_WORKERS)
+        self._timeout_s = timeout_s
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
+        self._workers: dict[int, _Worker] = {}
+        self._cache: OrderedDict[tuple[str, tuple[str, ...]], Future[Verdict]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "Grader":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+        self.close()
+
+    def close(self) -> None:
+        """Finishes the submitted answers and ends the workers."""
+        self._threads.shutdown()
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def submit(self, gold: str, response: str) -> Future[Verdict]:
+        """Does not wait for a worker. Responses with the same answer may share one future."""
+        gold = str(gold)
+        answers = candidates(gold, response)
+        if len(gold) + sum(map(len, answers)) > MAX_ANSWER_CHARS:
+            return self._start(gold, answers)
+        key = (gold, answers)
+        with self._lock:
+            future = self._cache.pop(key, None)
+            if future is None or future.cancelled():
+                future = self._start(gold, answers)
+            self._cache[key] = future
+            if len(self._cache) > _CACHE_ENTRIES:
+                self._cache.popitem(last=False)
+        return future
+
+    def grade(self, pairs: Iterable[tuple[str, str]]) -> list[Verdict]:
+        """The verdict on each (gold, response), in order."""
+        futures = [self.submit(gold, response) for gold, response in pairs]
+        return [future.result() for future in futures]
+
+    def _start(self, gold: str, answers: tuple[str, ...]) -> Future[Verdict]:
+        try:
+            match = first_match(gold, answers, _defer)
+        except _NeedsAlgebraError:
+            return self._threads.submit(self._grade_in_worker, gold, answers)
+        future: Future[Verdict] = Future()
+        future.set_result(_verdict(match, answers))
+        return future
+
+    def _grade_in_worker(self, gold: str, answers: tuple[str, ...]) -> Verdict:
+        thread = threading.get_ident()
+        # No answer can kill a worker, but the system may, and a long run should outlive that.
+        for _ in range(2):
+            if thread not in self._workers:
+                self._workers[thread] = _Worker(self._timeout_s)
+            try:
+                outcome, text = self._workers[thread].ask(gold, answers)
+            except (EOFError, ConnectionError):
+                status = self._workers.pop(thread).close()
+                continue
+            if outcome == "broken":
+                raise GraderError(f"the grader failed on {answers[0]!r} against {gold!r}:\n{text}")
+            return _verdict(text, answers, timed_out=outcome == "timed out")
+        raise GraderError(f"a new grading worker ended with status {status}. Check the installation.")
+
+
+class _Worker:
+    """A new interpreter: a fork would copy the parent's locks, and multiprocessing would import its main script."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _WORKER_PROGRAM, str(theirs.fileno()), str(timeout_s), *map(str, sys.path)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                # SymPy's path through a problem can follow the order of a set.
+                env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONWARNINGS": "ignore"},
+                # Ctrl-C then reaches the parent alone.
+                start_new_session=True,
+            )
+
+    def ask(self, gold: str, answers: tuple[str, ...]) -> Reply:
+        self._connection.send((gold, answers))
+        return self._connection.recv()
+
+    def close(self) -> int:
+        self._connection.close()
+        return self._process.wait()
+
+
+class _NeedsAlgebraError(Exception):
+    pass
+
+
+def _defer(kind: Kind, gold: str, answer: str) -> bool:
+    raise _NeedsAlgebraError
+
+
+def _verdict(match: str | None, answers: tuple[str, ...], timed_out: bool = False) -> Verdict:
+    return Verdict(match is not None, match or next(iter(answers), None), timed_out)
