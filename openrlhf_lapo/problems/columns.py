@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ ANSWER_COLUMNS = (
 )
 
 _GSM8K_RESULT = re.compile(r"\n#### (.+)\Z")
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_LOST_BACKSLASH = re.compile(r"[\b][a-z]|\f(?:rac|orall|box)|\t(?:imes|ext|heta|riangle|an\b|frac)|\r(?:ight|ho)")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -49,6 +52,11 @@ class Entry(NamedTuple):
 def column_name(name: str) -> str:
     """The spelling under which `Final Answer` and `final_answer` are the same column."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def lost_backslash(text: str) -> bool:
+    r"""Whether a command such as \frac or \times was read as an escape, and now starts with a control character."""
+    return _LOST_BACKSLASH.search(text) is not None
 
 
 def find_columns(names: Iterable[str], key: str | None, usual: tuple[tuple[str, ...], ...]) -> list[str]:
@@ -81,8 +89,9 @@ def read_column(
     names = list(dict.fromkeys(name for _, row in rows for name in row))
     columns = find_columns(names, key, usual)
     if not columns:
-        wanted = repr(key) if key else "for the " + role
-        raise table.error(rows[0][0], f"no column {wanted} among {', '.join(names)}. {naming_advice(role, usual)}")
+        option = f", or name the {role}'s column with {role}_key" if role in ("question", "answer") else ""
+        wanted = key or usual[0][0]
+        raise table.error(rows[0][0], f"no column {wanted!r} among {', '.join(names)}. Add it{option}.")
     texts = []
     for number, row in rows:
         present = [column for column in columns if column in row]
@@ -99,10 +108,6 @@ def read_column(
     return columns, texts
 
 
-def naming_advice(role: str, usual: tuple[tuple[str, ...], ...]) -> str:
-    return f"Call the column {usual[0][0]!r}, or name it with {role}_key."
-
-
 def _flatten(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each field, and those inside it under dotted names such as `reward_model.ground_truth`."""
     for name, value in row.items():
@@ -117,7 +122,10 @@ def _text(value: Any) -> str:
         return ""
     if isinstance(value, list | dict | bytes):
         raise ValueError(f"is a {type(value).__name__}, not text. Write it as one string.")
-    return str(value).replace("\r\n", "\n").strip(" \t\r\n\xa0")
+    if _LONE_SURROGATE.search(str(value)):
+        raise ValueError("holds half of a Unicode character, as if it had been cut short. Mend it or drop the row.")
+    text = unicodedata.normalize("NFC", str(value).replace("\r\n", "\n"))
+    return text if lost_backslash(text) else text.strip()
 
 
 def _question(value: Any) -> str:

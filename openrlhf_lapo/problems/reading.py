@@ -1,12 +1,12 @@
 """Loads a source as distinct problems that can be trained on, and accounts for every row left out."""
 
 import logging
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.problems.columns import Entry, Table, entries
+from openrlhf_lapo.problems.columns import Entry, Table, entries, lost_backslash
+from openrlhf_lapo.problems.overlap import plain_answer
 from openrlhf_lapo.problems.problem import Problem, problem_id
 from openrlhf_lapo.problems.sources import read_source
 
@@ -15,14 +15,12 @@ logger = logging.getLogger(__name__)
 _REASONS = {
     "no_question": "with no question",
     "no_answer": "with no answer",
-    "damaged": r"with a control character in the answer (in JSON, write \frac as \\frac)",
+    "damaged_answer": r"with a control character in the answer (in JSON, write \frac as \\frac)",
     "conflicting": "whose question appears with different answers",
     "repeated": "repeating an earlier question",
 }
+_DAMAGED_QUESTION = r"with a control character in the question (in JSON, write \frac as \\frac)"
 _NUMBERS_SHOWN = 5
-# What JSON makes of \boxed, \frac, \times and \rho when the backslash is not doubled.
-_LOST_BACKSLASH = re.compile(r"[\b\f]|\t(?:imes|ext|heta|an|frac)|\r(?:ight|ho)")
-_TYPESETTING = re.compile(r"\s|\\?\$|\\(?:left|right)\b|\\[,;!]|(?<=\\)[dt](?=frac)")
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,8 @@ class Screened:
     problems: list[Problem]
     left_out: dict[str, list[int]]
     """The numbers of the other rows, by reason."""
+    damaged: list[int]
+    """The rows of problems whose question lost a backslash. They stay, since a benchmark must keep its size."""
 
 
 def load_problems(
@@ -41,7 +41,11 @@ def load_problems(
     answer_key: str | None = None,
 ) -> list[Problem]:
     """The problems of a file, a `datasets` folder, a catalogue name or a hub id, in order and with unique ids."""
-    return screen(read_source(source, split, config, question_key, answer_key)).problems
+    table = read_source(source, split, config, question_key, answer_key)
+    screened = screen(table)
+    if screened.damaged:
+        logger.warning(f"{table.source}: kept {_describe(_DAMAGED_QUESTION, screened.damaged, table.unit)}")
+    return screened.problems
 
 
 def screen(table: Table) -> Screened:
@@ -53,36 +57,33 @@ def screen(table: Table) -> Screened:
             left_out[reason].append(entry.number)
         else:
             by_id[problem_id(entry.question)].append(entry)
-    problems = []
+    problems, damaged = [], []
     for id_, (first, *repeats) in by_id.items():
         if any(plain_answer(repeat.answer) != plain_answer(first.answer) for repeat in repeats):
             left_out["conflicting"] += [entry.number for entry in (first, *repeats)]
         else:
             left_out["repeated"] += [entry.number for entry in repeats]
             problems.append(Problem(id_, first.question, first.answer))
+            if lost_backslash(first.question):
+                damaged.append(first.number)
     left_out = {reason: sorted(numbers) for reason, numbers in left_out.items() if numbers}
-    notes = [_describe(reason, numbers, table.unit) for reason, numbers in left_out.items()]
+    notes = [_describe(_REASONS[reason], numbers, table.unit) for reason, numbers in left_out.items()]
     if not problems:
         raise InputError(f"{table.source} has no usable problem: {'; '.join(notes)}. Mend these rows.")
     for note in notes:
         logger.warning(f"{table.source}: left out {note}")
-    return Screened(problems, left_out)
-
-
-def plain_answer(answer: str) -> str:
-    """The answer without spacing and dollar signs, for telling whether two rows agree."""
-    return _TYPESETTING.sub("", answer)
+    return Screened(problems, left_out, damaged)
 
 
 def _defect(entry: Entry) -> str | None:
-    if not entry.question.strip():
+    if not entry.question:
         return "no_question"
-    if _LOST_BACKSLASH.search(entry.answer):
-        return "damaged"
-    return None if entry.answer.strip() else "no_answer"
+    if lost_backslash(entry.answer):
+        return "damaged_answer"
+    return None if entry.answer else "no_answer"
 
 
-def _describe(reason: str, numbers: list[int], unit: str) -> str:
+def _describe(what: str, numbers: list[int], unit: str) -> str:
     plural = "s" if len(numbers) > 1 else ""
     shown = ", ".join(map(str, numbers[:_NUMBERS_SHOWN])) + (", ..." if len(numbers) > _NUMBERS_SHOWN else "")
-    return f"{len(numbers):,} row{plural} {_REASONS[reason]} ({unit}{plural} {shown})"
+    return f"{len(numbers):,} row{plural} {what} ({unit}{plural} {shown})"

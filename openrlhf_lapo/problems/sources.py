@@ -27,7 +27,7 @@ def read_source(
         if config or split not in (None, "train"):
             raise InputError(f"{source} is one file, which has no splits or configs. Leave them out.")
         return read_file(path, question_key, answer_key)
-    if path.is_dir():
+    if source and path.is_dir():
         table = _read_dataset(str(path), split, config, "Name a problem file, or a folder saved by `datasets`.")
     elif source in CATALOG:
         named = CATALOG[source]
