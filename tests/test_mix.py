@@ -166,6 +166,12 @@ def test_disguised_benchmark_problems_are_found(copy, name):
     assert BenchmarkIndex(map(problem, BENCHMARKS.values())).original_of(copy) == problem(BENCHMARKS[name])
 
 
+def test_a_short_benchmark_question_is_found_and_does_not_match_everything():
+    index = BenchmarkIndex([problem("Compute $9!$.")])
+    assert index.original_of(problem("compute 9!", "0")) is not None
+    assert index.original_of(problem("Compute $8!$.", "0")) is None
+
+
 def test_a_shared_answer_or_a_few_shared_phrases_alone_make_no_copy():
     index = BenchmarkIndex([problem(BAKER)])
     assert index.original_of(problem("How many different primes divide 510510?")) is None

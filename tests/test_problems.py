@@ -165,7 +165,7 @@ def test_a_lost_backslash_costs_an_answer_its_row_but_a_question_only_a_warning(
         ("p.jsonl", "", "has no rows"),
         ("p.jsonl", lines(ROWS[0]) + "{oops\n", "line 2"),
         ("p.jsonl", lines(ROWS[0], {"question": "Q"}), "line 2: 'answer' is missing"),
-        ("p.jsonl", lines({"task": "Q", "answer": "1"}), "line 1: .* among task, answer.*question_key"),
+        ("p.jsonl", lines({"task": "Q", "answer": "1"}), "line 1: .* among task, answer.*input_key"),
         ("p.jsonl", lines({"problem": "A", "question": "B", "answer": "1"}), "line 1: 'problem' and 'question' differ"),
         ("p.jsonl", lines({"instruction": "A", "input": "B", "answer": "1"}), "line 1: .* differ"),
         ("p.jsonl", lines({"question": "Q", "answer": ["1", "2"]}), "line 1: .*alternatives or parts"),

@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check = actions.add_parser("check", help=summary, description=summary, allow_abbrev=False)
     check.add_argument("source", metavar="FILE", help=f"a file, a folder, a hub id or one of {', '.join(CATALOG)}")
     check.add_argument("--json", action="store_true", help="print each problem as a JSON line")
-    check.add_argument("--question_key", metavar="COLUMN", help="default: found by its name")
-    check.add_argument("--answer_key", metavar="COLUMN", help="default: found by its name")
+    check.add_argument("--input_key", metavar="COLUMN", help="the question's column (default: found by its name)")
+    check.add_argument("--label_key", metavar="COLUMN", help="the answer's column (default: found by its name)")
     check.add_argument("--split", help="default: the only split, else train")
     check.add_argument("--config", help="the config of a hub data set")
 
@@ -67,7 +67,7 @@ def _prepare(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     problems = load_problems(
-        args.source, split=args.split, config=args.config, question_key=args.question_key, answer_key=args.answer_key
+        args.source, split=args.split, config=args.config, question_key=args.input_key, answer_key=args.label_key
     )
     if args.json:
         sys.stdout.write(as_json_lines(problems))

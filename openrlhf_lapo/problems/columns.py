@@ -20,6 +20,8 @@ ANSWER_COLUMNS = (
     ("solution",),
 )
 
+# What users call `question_key` and `answer_key`: OpenRLHF's names, in the trainer and in `lapo data check`.
+_OPTIONS = {"question": "input_key", "answer": "label_key"}
 _GSM8K_RESULT = re.compile(r"\n#### (.+)\Z")
 _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _LOST_BACKSLASH = re.compile(r"[\b][a-z]|\f(?:rac|orall|box)|\t(?:imes|ext|heta|riangle|an\b|frac)|\r(?:ight|ho)")
@@ -89,7 +91,7 @@ def read_column(
     names = list(dict.fromkeys(name for _, row in rows for name in row))
     columns = find_columns(names, key, usual)
     if not columns:
-        option = f", or name the {role}'s column with {role}_key" if role in ("question", "answer") else ""
+        option = f", or name the {role}'s column with {_OPTIONS[role]}" if role in _OPTIONS else ""
         wanted = key or usual[0][0]
         raise table.error(rows[0][0], f"no column {wanted!r} among {', '.join(names)}. Add it{option}.")
     texts = []
@@ -103,7 +105,8 @@ def read_column(
             raise table.error(number, f"the {role} {error}") from None
         if len(values) > 1:
             both = " and ".join(map(repr, present))
-            raise table.error(number, f"{both} differ, and either could be the {role}. Choose with {role}_key.")
+            choice = f", or choose with {_OPTIONS[role]}" if role in _OPTIONS else ""
+            raise table.error(number, f"{both} differ, and either could be the {role}. Keep one{choice}.")
         texts.append(values.pop() if values else "")
     return columns, texts
 
@@ -170,5 +173,5 @@ def _boxed_answers(table: Table, column: str, solutions: list[str]) -> list[str]
     raise table.error(
         table.rows[0][0],
         f"there is no answer column, and no \\boxed answer in {column!r}. "
-        f"Add an 'answer' column or, if {column!r} holds bare answers, name it with answer_key.",
+        f"Add an 'answer' column or, if {column!r} holds bare answers, name it with label_key.",
     )

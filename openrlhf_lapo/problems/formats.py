@@ -96,7 +96,7 @@ def _find_header(path: Path, lines: list[str], question_key: str | None, answer_
     first = lines[0].strip()[:80] if lines else ""
     raise InputError(
         f"{path}, line 1: no header with the columns {question_key or 'question'!r} and {answer_key or 'answer'!r}; "
-        f"the file starts with {first!r}. Add one, or name the columns with question_key and answer_key."
+        f"the file starts with {first!r}. Add one, or name the columns with input_key and label_key."
     )
 
 

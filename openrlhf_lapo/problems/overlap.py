@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from openrlhf_lapo.problems.problem import Problem
 
 GRAM_WORDS = 4
-SIMILAR = 0.5
-"""The Jaccard similarity from which two questions are taken to be one."""
+SIMILAR = 0.3
+"""The Jaccard similarity from which a question is taken for a benchmark's. Olympiad problems get retold this freely."""
 SIMILAR_GIVEN_ANSWER = 0.2
-"""The same for a benchmark question whose answer matches too. A rewritten copy keeps little else."""
+"""The same when the answer matches too."""
+DUPLICATE = 0.5
+"""The Jaccard similarity from which two training problems with one answer are taken to be one."""
 QUOTED = 0.8
 """The share of a benchmark question's 4-grams from which a longer text is taken to quote it."""
 
@@ -82,7 +84,7 @@ class DistinctProblems:
         same_answer = self._by_answer[plain_answer(problem.answer)]
         if text in self._texts or own in self._wordings:
             return False
-        if any(_jaccard(len(own & other), own, other) >= SIMILAR for other in same_answer):
+        if any(_jaccard(len(own & other), own, other) >= DUPLICATE for other in same_answer):
             return False
         self._texts.add(text)
         self._wordings.add(own)
