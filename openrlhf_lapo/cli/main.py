@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 
-from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.errors import InputError, RunError
 
 COMMANDS = {
     "train": "train a recipe, or resume its run",
@@ -28,13 +28,17 @@ def main(argv: list[str] | None = None) -> int:
         if argv[:1] == [name]:
             module = importlib.import_module(f"openrlhf_lapo.cli.{name}")
             module.add_arguments(subparser)
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    # A command that takes `--key value` settings says so with a default for `overrides`.
+    if rest and "overrides" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.overrides = rest
     _log_to_stderr()
     try:
         module.run(args)
-    except InputError as error:
+    except (InputError, RunError) as error:
         print(f"lapo {args.command}: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print(f"lapo {args.command}: interrupted", file=sys.stderr)
         return 130

@@ -1,0 +1,16 @@
+"""Keeps standard output for results."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+
+@contextmanager
+def libraries_on_stderr() -> Iterator[None]:
+    """Ray, DeepSpeed and OpenRLHF log to standard output. Import and run them inside this block."""
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    with redirect_stdout(sys.stderr):
+        yield

@@ -1,0 +1,114 @@
+"""Groups and budget tables as JSON: what training saves, and `lapo replay` and stage 2 read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.files import read_json_lines, read_versioned, write_json
+from openrlhf_lapo.methods.base import Budget, Group, Method
+
+VERSION: Literal[1] = 1
+BUDGETS_FILE = "budgets.json"
+
+Tokens = Annotated[int, Field(ge=0, lt=2**53)]
+
+
+class _BudgetRecord(BaseModel):
+    n: Tokens
+    solved: bool
+    lengths: tuple[Tokens, ...] = ()
+
+    def budget(self) -> Budget:
+        return Budget(self.n, self.solved, self.lengths)
+
+
+class _GroupRecord(BaseModel):
+    version: Literal[1] = VERSION
+    id: str | int
+    lengths: list[Tokens] = Field(min_length=1)
+    channels: dict[str, list[FiniteFloat]] = Field(min_length=1)
+    budget: _BudgetRecord | None = None
+
+
+class _TableRecord(BaseModel):
+    statistic: str | None = None
+    budgets: dict[str, _BudgetRecord]
+
+
+@dataclass(frozen=True)
+class BudgetTable:
+    budgets: dict[str, Budget] = field(default_factory=dict)
+    """By problem id."""
+    statistic: str | None = None
+
+    @classmethod
+    def made_by(cls, method: Method, budgets: dict[str, Budget]) -> "BudgetTable":
+        return cls(budgets, getattr(method, "statistic", None))
+
+    @classmethod
+    def read(cls, path: Path) -> "BudgetTable":
+        record = _parse(_TableRecord, read_versioned(path, VERSION), str(path))
+        return cls({key: entry.budget() for key, entry in record.budgets.items()}, record.statistic)
+
+    def write(self, path: Path) -> None:
+        budgets = {key: budget_record(budget) for key, budget in sorted(self.budgets.items())}
+        write_json(path, {"version": VERSION, "statistic": self.statistic, "budgets": budgets})
+
+
+def budget_record(budget: Budget, *, with_lengths: bool = True) -> dict[str, Any]:
+    record: dict[str, Any] = {"n": budget.n, "solved": budget.solved}
+    return record | {"lengths": list(budget.lengths)} if with_lengths and budget.lengths else record
+
+
+def budget_summary(budgets: Iterable[Budget]) -> dict[str, float]:
+    entries = list(budgets)
+    solved = [budget.n for budget in entries if budget.solved]
+    counts: dict[str, float] = {"problems": len(entries), "solved": len(solved)}
+    return counts | {"mean": float(np.mean(solved)), "median": float(np.median(solved))} if solved else counts
+
+
+def group_record(group: Group) -> dict[str, Any]:
+    record = {
+        "version": VERSION,
+        "id": group.id,
+        "lengths": group.lengths.astype(int).tolist(),
+        "channels": {name: values.tolist() for name, values in group.channels.items()},
+    }
+    return record | {"budget": budget_record(group.budget)} if group.budget else record
+
+
+def read_groups(path: Path | str, method: Method) -> list[Group]:
+    """Reads saved groups, and checks that they hold what `method` needs."""
+    groups = []
+    for number, line in read_json_lines(path):
+        where = f"{path}, line {number}"
+        record = _parse(_GroupRecord, line, where)
+        for name, values in record.channels.items():
+            if len(values) != len(record.lengths):
+                raise InputError(
+                    f"{where}: {len(record.lengths)} lengths but {len(values)} values in channel {name!r}. "
+                    "Give one value for each response."
+                )
+        if not method.uses_all_channels and not set(record.channels.get("correct", [None])) <= {0, 1}:
+            raise InputError(f"{where}: {method.name} needs a channel named 'correct' that holds only 0 and 1.")
+        channels = {name: np.array(values, dtype=float) for name, values in record.channels.items()}
+        budget = record.budget.budget() if record.budget else None
+        groups.append(Group(str(record.id), np.array(record.lengths, dtype=float), channels, budget))
+    return groups
+
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def _parse(record: type[Record], value: Mapping[str, Any], where: str) -> Record:
+    try:
+        return record.model_validate(value)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        key = ".".join(str(part) for part in detail["loc"])
+        raise InputError(f"{where}: {key}: {detail['msg']}. The format is in docs/runs.md.") from None

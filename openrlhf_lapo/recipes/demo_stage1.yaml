@@ -1,0 +1,23 @@
+# Stage 1 of `lapo demo`: the paper's recipe, with lengths and batches scaled to a model of 160,000 parameters.
+extends: lapo_stage1
+method:
+  decay: 10
+actor:
+  model_name_or_path: runs/demo/base
+  num_gpus_per_node: 1
+  adam: {lr: 3.0e-4}
+data:
+  prompt_dataset: runs/demo/train.jsonl
+  prompt_template: "{question}<think>"
+  max_len: 224
+rollout:
+  batch_size: 16
+  max_new_tokens: 160
+train:
+  batch_size: 64
+ds:
+  use_liger_kernel: false
+vllm:
+  enforce_eager: true
+ckpt:
+  save_steps: 20

@@ -1,0 +1,234 @@
+"""Every setting of a training run. Those that OpenRLHF also has keep its names and meanings."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from openrlhf_lapo.methods import Method, make_method
+from openrlhf_lapo.problems.mix import DEFAULT_MIX
+from openrlhf_lapo.problems.prompts import CHAT, TEMPLATES
+from openrlhf_lapo.schema import Strict
+
+
+class Adam(Strict):
+    lr: float = Field(1e-6, ge=0)
+    """Peak learning rate."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """Decay rates of the two moments."""
+    eps: float = Field(1e-8, gt=0)
+    """Added to the denominator."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay."""
+
+
+class Actor(Strict):
+    model_name_or_path: str = "agentica-org/DeepScaleR-1.5B-Preview"
+    """A hub id, a model folder, a finished run or one of a run's checkpoints. It is also the KL reference."""
+    num_nodes: int = Field(1, ge=1)
+    """Nodes to use; it counts only together with num_gpus_per_node."""
+    num_gpus_per_node: int | None = Field(None, ge=1)
+    """Ranks on each node. By default every GPU that Ray has is used, or one process where there is none."""
+    adam: Adam = Adam()
+    lr_scheduler: Literal["cosine_with_min_lr", "cosine", "linear", "constant_with_warmup", "constant"] = (
+        "cosine_with_min_lr"
+    )
+    """The schedule over the run's optimiser steps."""
+    lr_warmup_ratio: float = Field(0.03, ge=0, le=1)
+    """Share of the optimiser steps spent warming up."""
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    """Where cosine_with_min_lr ends, as a share of the peak."""
+    max_norm: float = Field(1.0, ge=0)
+    """Gradient norm limit; 0 turns it off."""
+    eps_clip: float = Field(0.2, gt=0)
+    """PPO's clip range."""
+    eps_clip_low_high: tuple[float, float] | None = None
+    """Separate lower and upper ranges, in place of eps_clip."""
+    gradient_checkpointing_enable: bool = False
+    """Recompute activations: less memory, more time."""
+
+
+class Data(Strict):
+    prompt_dataset: str = str(DEFAULT_MIX)
+    """A problem file or hub id. The default, the paper's mix, is built when it is missing."""
+    prompt_split: str | None = None
+    """The split of a hub data set."""
+    prompt_config: str | None = None
+    """The configuration of a hub data set."""
+    input_key: str | None = None
+    """The question's column, if its name is unusual."""
+    label_key: str | None = None
+    """The answer's column, if its name is unusual."""
+    max_samples: int | None = Field(None, ge=1)
+    """Use only the first problems."""
+    max_len: int = Field(5120, ge=2)
+    """Prompt cap plus generation cap. Problems with longer prompts are counted and left out, never cut."""
+    prompt_template: str = "paper"
+    """paper, released (the authors' code's wording), chat (the model's template), or text that holds {question}."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_place_for_the_question(cls, template: str) -> str:
+        if template not in (*TEMPLATES, CHAT) and "{question}" not in template:
+            raise ValueError(f"--data.prompt_template must be {', '.join(TEMPLATES)}, {CHAT} or text with {{question}}")
+        return template
+
+
+class Rollout(Strict):
+    batch_size: int = Field(128, ge=1)
+    """Problems in each rollout step."""
+    n_samples_per_prompt: int = Field(8, ge=2)
+    """Responses in each group."""
+    max_new_tokens: int = Field(4096, ge=1)
+    """The generation cap."""
+    temperature: float = Field(1.0, ge=0.01)
+    """Applies to sampling and to the learner's log-probs."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus size."""
+
+
+class Reward(Strict):
+    truncated_is_wrong: bool = False
+    """Count a response that hit the cap as wrong even when its last box is right."""
+
+
+class Train(Strict):
+    num_episodes: int = Field(3, ge=1)
+    """Passes over the problems."""
+    max_steps: int | None = Field(None, ge=1)
+    """End the run, and its schedule, after this many rollout steps."""
+    batch_size: int = Field(128, ge=1)
+    """Responses in each optimiser step, over all ranks."""
+    max_epochs: int = Field(1, ge=1)
+    """Passes over each rollout step's responses."""
+    max_tokens_per_gpu: int = Field(10240, ge=1)
+    """Tokens in one forward and backward pass. It trades memory for speed and leaves the gradient unchanged."""
+    max_logprob_gap: float = Field(0.5, gt=0)
+    """Stop if the sampler's log-probs differ from the learner's by more than this on average."""
+    seed: int = Field(42, ge=0)
+    """Seeds the order of problems, sampling, and the order of responses."""
+
+
+class Advantage(Strict):
+    estimator: Literal["group_norm"] = "group_norm"
+    """OpenRLHF's name for GRPO."""
+
+
+class Kl(Strict):
+    init_coef: float = Field(1e-4, ge=0)
+    """Weight of the KL to the starting model; with 0 no reference model is loaded."""
+    use_loss: bool = True
+    """A loss term if true, otherwise a penalty on each token's reward."""
+    estimator: Literal["k1", "k2", "k3"] = "k3"
+    """Schulman's estimator."""
+
+
+class Algo(Strict):
+    advantage: Advantage = Advantage()
+    kl: Kl = Kl()
+
+
+class Ds(Strict):
+    zero_stage: int = Field(2, ge=2, le=3)
+    """3 also shards the weights: slower, for larger models. The update is the same."""
+    param_dtype: Literal["bf16", "fp32"] = "bf16"
+    """Precision of the weights in the learner and the sampler. Adam's master weights are fp32 in any case."""
+    use_liger_kernel: bool = True
+    """Use Liger's fused layers on GPUs."""
+
+
+class Vllm(Strict):
+    gpu_memory_utilization: float | None = Field(None, gt=0, lt=1)
+    """An awake engine's share of its GPU. By default, what the idle learner leaves free."""
+    max_num_seqs: int = Field(256, ge=1)
+    """Sequences that one sampler decodes at once."""
+    enforce_eager: bool = False
+    """Turn off compilation and CUDA graphs: a faster start and slower sampling."""
+
+
+class Budgets(Strict):
+    path: str | None = None
+    """The table that stage 2 starts from. By default, the one saved with the model."""
+
+
+class Ckpt(Strict):
+    save_steps: int = Field(10, ge=1)
+    """Rollout steps between checkpoints."""
+    max_num: int = Field(2, ge=1)
+    """Checkpoints to keep."""
+
+
+class Wandb(Strict):
+    project: str | None = None
+    """Also log to this Weights & Biases project. The key comes from `wandb login` or WANDB_API_KEY."""
+    org: str | None = None
+    """The entity."""
+    group: str | None = None
+    """The group."""
+    run_name: str | None = None
+    """By default, the run folder's name."""
+
+
+class Logger(Strict):
+    wandb: Wandb = Wandb()
+
+
+class Settings(Strict):
+    run_dir: str
+    """The run's folder; by default runs/RECIPE. An unfinished run in it is resumed."""
+    stop_after_step: int | None = Field(None, ge=1)
+    """Save and exit after this rollout step, leaving the run to be resumed."""
+    device: Literal["auto", "cpu"] = "auto"
+    """auto uses GPUs where there are any."""
+    sampler: Literal["auto", "vllm", "transformers"] = "auto"
+    """auto is vLLM on GPUs and transformers without."""
+    method: SerializeAsAny[Method]
+    actor: Actor = Actor()
+    data: Data = Data()
+    rollout: Rollout = Rollout()
+    reward: Reward = Reward()
+    train: Train = Train()
+    algo: Algo = Algo()
+    ds: Ds = Ds()
+    vllm: Vllm = Vllm()
+    budgets: Budgets = Budgets()
+    ckpt: Ckpt = Ckpt()
+    logger: Logger = Logger()
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _by_name(cls, values: Any) -> Any:
+        return make_method(values) if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> "Settings":
+        if self.max_prompt_tokens < 1:
+            raise ValueError(
+                f"--data.max_len {self.data.max_len} leaves no room for a prompt beside "
+                f"--rollout.max_new_tokens {self.rollout.max_new_tokens}. It is the sum of both caps."
+            )
+        if not all(0 <= beta < 1 for beta in self.actor.adam.betas):
+            raise ValueError("--actor.adam.betas must lie between 0 and 1")
+        if self.actor.num_nodes > 1 and self.actor.num_gpus_per_node is None:
+            raise ValueError("--actor.num_nodes needs --actor.num_gpus_per_node. Give neither to use every GPU.")
+        return self
+
+    @property
+    def ranks(self) -> int | None:
+        """None leaves it to the cluster."""
+        return self.actor.num_gpus_per_node and self.actor.num_nodes * self.actor.num_gpus_per_node
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        return self.data.max_len - self.rollout.max_new_tokens
+
+    @property
+    def updates_per_step(self) -> int:
+        """The last update of a pass is short if train.batch_size does not divide the responses."""
+        responses = self.rollout.batch_size * self.rollout.n_samples_per_prompt
+        return math.ceil(responses / self.train.batch_size) * self.train.max_epochs
+
+    def total_steps(self, problem_count: int) -> int:
+        """Each episode leaves out the problems that do not fill a last step; its shuffle decides which."""
+        steps = problem_count // self.rollout.batch_size * self.train.num_episodes
+        return min(steps, self.train.max_steps or steps)
