@@ -14,8 +14,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 
 from openrlhf_lapo.grading.matching import Kind
-from openrlhf_lapo.grading.notation import FUNCTIONS
-from openrlhf_lapo.grading.structure import VARIABLE
+from openrlhf_lapo.grading.notation import FUNCTIONS, NUMBER, VARIABLE
 
 _MAX_BITS = 1_000_000
 _MAX_FACTORIAL = 50_000
@@ -25,7 +24,7 @@ _COMMANDS = (
     rf"{FUNCTIONS}|frac|sqrt|binom|pi|infty|cdot|div|[lr]floor|[lr]ceil|sum|prod|cup|cap|setminus|emptyset|le|ge|ne|mod"
 )
 _TOKEN = re.compile(
-    r"(?P<number>\d+\.?\d*|\.\d+)"
+    rf"(?P<number>{NUMBER})"
     rf"|(?P<command>\\(?:{_COMMANDS})(?![a-zA-Z]))"
     rf"|(?P<variable>{VARIABLE})"
     r"|(?P<mark>\\[{}]|[-+/:^_!|<>=,°()\[\]{} ])"
@@ -34,7 +33,7 @@ _TOKEN = re.compile(
 )
 _IMPLIED_PRODUCT = re.compile(
     rf"\\(?:{FUNCTIONS}|sum|prod)(?:[_^]\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})*"
-    r"|([\d)}!]) ?(?=\(|\\frac|\\binom|\\gcd|\\lcm)|([)}!])(?=\d)"
+    r"|([\d)}!i]|(?<!\\[lgn])e) ?(?=[(\[]|\\frac|\\binom|\\gcd|\\lcm)|([)}!])(?=\d)"
 )
 _STEPS = (sympy.floor, sympy.ceiling, sympy.Mod)
 
@@ -100,7 +99,8 @@ def _parse(text: str, fold_case: bool) -> sympy.Basic:
     """SymPy evaluates as Python any string that reaches it, so the parser is given known tokens only."""
     text = text.replace(r"\mathbb{R}", r"(-\infty,\infty)")
     if r"\cup" not in text and r"\setminus" not in text:
-        # The parser takes an integer before any fraction for a mixed number, so that 2(3) would be 5.
+        # The parser takes an integer before any fraction for a mixed number, so that 2(3) would be 5,
+        # and π(3) for a call.
         text = _IMPLIED_PRODUCT.sub(lambda end: rf"{end[1] or end[2]}\cdot " if end.lastindex else end[0], text)
     return latex2sympy(
         _TOKEN.sub(_plain_token, text),
@@ -115,7 +115,7 @@ def _plain_token(token: re.Match[str]) -> str:
     text = token[0]
     if token.lastgroup == "number":
         whole, _, decimals = text.partition(".")
-        return rf"{{\frac{{{int(whole + decimals)}}}{{{10 ** len(decimals)}}}}}" if decimals else str(int(whole))
+        return rf"(\frac{{{int(whole + decimals)}}}{{{10 ** len(decimals)}}})" if decimals else str(int(whole))
     if token.lastgroup == "variable":
         # As bare letters, "n(n+1)" would be a call, "dx" a differential and "^T" a transpose.
         return {"i": "I ", "e": "e "}.get(text) or rf"\variable{{{re.sub('[^a-zA-Z0-9]', _spell_out, text)}}}"
@@ -164,7 +164,7 @@ def _points(both: sympy.Basic) -> Iterator[dict[sympy.Symbol, sympy.Rational]]:
 
 def _evaluate(expression: sympy.Basic, point: dict[sympy.Symbol, sympy.Rational]) -> sympy.Expr:
     """The exact value at `point`. Refuses powers and factorials that are too large to write down."""
-    if isinstance(expression, sympy.Sum | sympy.Product):
+    if isinstance(expression, sympy.Sum | sympy.Product | sympy.UnevaluatedExpr):
         return expression.subs(point).doit()
     if not expression.args:
         return point.get(expression, expression)

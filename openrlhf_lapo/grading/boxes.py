@@ -46,7 +46,9 @@ def closing_boxes(text: str) -> tuple[list[str], list[str]]:
         if len(gap) > _MAX_GAP_CHARS:
             break
         words = _MARKUP.sub(" ", _NAMED.sub("", gap))
-        if listed == nearby and (_LISTING.fullmatch(words) or _CHOICE.fullmatch(words)):
+        # "a = A, b = B" may be steps on the way to B, where "x = A, x = B" are two solutions.
+        stems = {name.partition("_")[0] for box in boxes[nearby - 1 : nearby + 1] if (name := _name_of(box, text))}
+        if listed == nearby and ((_LISTING.fullmatch(words) and len(stems) < 2) or _CHOICE.fullmatch(words)):
             listed -= 1
         elif _REVISION.search(words):
             break
@@ -55,11 +57,20 @@ def closing_boxes(text: str) -> tuple[list[str], list[str]]:
 
 
 def _contents(text: str, boxes: list[_Box]) -> list[str]:
-    """Among several boxes, each keeps the name written before it, since names fix the order of the parts."""
+    """Among several boxes, each keeps the "or" and the name written before it, which say how the parts combine."""
     if len(boxes) == 1:
         return [boxes[0].content]
-    names = [_NAMED.search(text[max(box.start - 30, 0) : box.start]) for box in boxes]
-    return [f"{name[1]} = {box.content}" if name else box.content for name, box in zip(names, boxes, strict=True)]
+    contents = []
+    for index, box in enumerate(boxes):
+        name = _name_of(box, text)
+        is_alternative = index > 0 and re.search(r"\bor\b", text[boxes[index - 1].end : box.start])
+        contents.append(("or " if is_alternative else "") + (f"{name} = " if name else "") + box.content)
+    return contents
+
+
+def _name_of(box: _Box, text: str) -> str | None:
+    name = _NAMED.search(text[max(box.start - 30, 0) : box.start])
+    return name[1] if name else None
 
 
 def _boxes(text: str) -> list[_Box]:
@@ -67,7 +78,6 @@ def _boxes(text: str) -> list[_Box]:
     if not openings:
         return []
     closing = _closing_braces(text, openings[0].start())
-    boxes: list[_Box] = []
     spans: list[tuple[int, int, int]] = []
     for opening in openings:
         start = opening.end()
@@ -83,9 +93,7 @@ def _boxes(text: str) -> list[_Box]:
             continue
         if not spans or span[0] >= spans[-1][2]:
             spans.append(span)
-    for start, first, last in spans:
-        boxes.append(_Box(start, last + (first - 1 in closing), text[first:last].strip()))
-    return boxes
+    return [_Box(start, last + (first - 1 in closing), text[first:last].strip()) for start, first, last in spans]
 
 
 def _closing_braces(text: str, start: int) -> dict[int, int]:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+from openrlhf_lapo.grading import arithmetic
 from openrlhf_lapo.grading.boxes import closing_boxes
 from openrlhf_lapo.grading.notation import normalise
 from openrlhf_lapo.grading.structure import Choice, Equation, Listing, Node, Ordered, Value, is_name, readings
@@ -15,10 +15,7 @@ MAX_ANSWER_CHARS = 2000
 
 Kind = Literal["expression", "equation", "set"]
 
-_DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)"
-_RATIONAL = re.compile(
-    rf"([-+]?)(?:\\frac\{{({_DECIMAL})\}}\{{({_DECIMAL})\}}|({_DECIMAL})(?:/({_DECIMAL}))?)", re.ASCII
-)
+_INTEGER = re.compile(r"-?[0-9]+")
 _FUNCTION = re.compile(r"[a-zA-Z]\(([a-z](?:,[a-z])*)\)")
 _SET_OPERATION = re.compile(r"\\(?:cup|cap|setminus)|[)\]}]-\\\{")
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
@@ -33,7 +30,9 @@ def candidates(gold: str, response: str) -> tuple[str, ...]:
     """The texts that may be the response's answer, the plainest first. Empty if it has no box."""
     listed, nearby = closing_boxes(response)
     if not listed:
-        return ()
+        # A gold answer that lacks a brace leaves its own box open.
+        _, opening, rest = response.rpartition(r"\boxed{")
+        return (gold.strip(),) if opening and rest.startswith(gold + "}") else ()
     # Boxes that stand apart are read together only for a gold answer that can have parts.
     runs = [listed, nearby] if len(nearby) > len(listed) and re.search(r",|\\pm|\band\b|\bor\b", gold) else [listed]
     return tuple(dict.fromkeys(", ".join(boxes) for run in runs for boxes in (run, dict.fromkeys(run))))
@@ -48,10 +47,12 @@ def _matches(gold: str, answer: str, algebra: Algebra) -> bool:
         return bool(answer)
     if max(len(gold), len(answer)) > MAX_ANSWER_CHARS:
         return False
+    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(answer):
+        return int(gold) == int(answer)
+    matcher = _Matcher(algebra, offers_alternatives=re.search(r"\bor\b", answer) is not None)
     gold, answer = normalise(gold), normalise(answer)
     if not gold or not answer or gold == answer:
         return bool(gold and answer)
-    matcher = _Matcher(algebra)
     if any(matcher.same(expected, given) for expected in readings(gold) for given in readings(answer)):
         return True
     if _SET_OPERATION.search(gold + answer):
@@ -62,6 +63,7 @@ def _matches(gold: str, answer: str, algebra: Algebra) -> bool:
 @dataclass(frozen=True)
 class _Matcher:
     algebra: Algebra
+    offers_alternatives: bool
 
     def same(self, gold: Node, answer: Node) -> bool:
         if isinstance(gold, Listing) and isinstance(answer, Listing):
@@ -75,7 +77,8 @@ class _Matcher:
         if isinstance(answer, Listing):
             if isinstance(gold, Equation) and isinstance(gold.right, Listing | Ordered):
                 return self.same(gold.right, answer)
-            if isinstance(gold, Ordered) and _is_tuple(gold) and self._in_order(gold.items, answer.items):
+            may_be_tuple = isinstance(gold, Ordered) and _is_tuple(gold) and not self.offers_alternatives
+            if may_be_tuple and self._in_order(_parts(gold), answer.items):
                 return True
             # One answer may be given in several forms, but not beside another answer.
             return bool(answer.items) and all(self.same(gold, item) for item in answer.items)
@@ -89,7 +92,7 @@ class _Matcher:
 
     def _same_listing(self, gold: Sequence[Node], answer: Sequence[Node]) -> bool:
         if len(gold) != len(answer):
-            return False
+            return self._same_in_groups(gold, answer)
         # A list of solutions has no repeats, so a list with repeats gives quantities in the order asked.
         if len(set(gold)) < len(gold):
             return self._in_order(gold, answer)
@@ -105,6 +108,19 @@ class _Matcher:
             unmatched.remove(partner)
         return True
 
+    def _same_in_groups(self, gold: Sequence[Node], answer: Sequence[Node]) -> bool:
+        """A gold answer may run several solutions together: "1,2,7,8" for (1,2) and (7,8)."""
+        groups = list(answer)
+        while gold:
+            group = next(
+                (g for g in groups if _parts(g) and self.same(Listing(tuple(gold[: len(_parts(g))])), g)), None
+            )
+            if group is None:
+                return False
+            groups.remove(group)
+            gold = gold[len(_parts(group)) :]
+        return not groups
+
     def _in_order(self, gold: Sequence[Node], answer: Sequence[Node]) -> bool:
         """Named items pair up by name. Against unnamed ones they count as written, or in alphabetical order."""
         if len(gold) != len(answer):
@@ -118,14 +134,13 @@ class _Matcher:
         return bool(reordered) and all(len(name) == 1 for name in answer_names) and all(map(self.same, gold, reordered))
 
     def _same_equation(self, gold: Equation, answer: Equation) -> bool:
-        # The lines x=1 and y=1 differ, but "k=1" and "n=1" give one number.
-        other_axis = gold.left != answer.left and {gold.left, answer.left} <= {"x", "y", "z"}
-        named = is_name(gold.left) and is_name(answer.left) and not other_axis
+        named = is_name(gold.left) and is_name(answer.left) and not _name_different_things(gold.left, answer.left)
         if (named or gold.left == answer.left) and self.same(gold.right, _with_arguments_of(gold, answer)):
             return True
         if not isinstance(gold.right, Value) or not isinstance(answer.right, Value):
             return False
-        if named and _rational(gold.right.text) is not None and _rational(answer.right.text) is not None:
+        # The algebra has nothing to rearrange if the names agree, and would read f(1) as a product.
+        if is_name(gold.left) and (gold.left == answer.left or "(" in gold.left):
             return False
         return self.algebra("equation", f"{gold.left}-({gold.right.text})", f"{answer.left}-({answer.right.text})")
 
@@ -137,7 +152,10 @@ class _Matcher:
         return expected is not None and given is not None and self.same(expected, given)
 
     def _same_value(self, gold: Value, answer: Value) -> bool:
-        if gold.unit and answer.unit and gold.unit != answer.unit:
+        if any(
+            mine and theirs and mine != theirs
+            for mine, theirs in [(gold.unit, answer.unit), (gold.power, answer.power)]
+        ):
             return False
         if self._same_expression(gold.text, answer.text):
             return True
@@ -148,17 +166,25 @@ class _Matcher:
     def _same_expression(self, gold: str, answer: str) -> bool:
         if not gold or not answer or gold == answer:
             return bool(gold and answer)
-        numbers = _rational(gold), _rational(answer)
-        if None not in numbers:
-            return numbers[0] == numbers[1]
         # As algebra, a word is a product of its letters and equals its anagrams.
         if r"\text" in gold + answer or all(re.fullmatch(r"[a-zA-Z]{3,}", text) for text in (gold, answer)):
             return _spelling(gold) == _spelling(answer)
-        return self.algebra("expression", gold, answer)
+        settled = arithmetic.compare(gold, answer)
+        return self.algebra("expression", gold, answer) if settled is None else settled
+
+
+def _parts(node: Node) -> tuple[Node, ...]:
+    return node.items if isinstance(node, Ordered | Listing) else ()
 
 
 def _is_tuple(node: Ordered) -> bool:
     return node.brackets == "()" and not node.from_inequality
+
+
+def _name_different_things(first: str, second: str) -> bool:
+    """Both k=1 and n=1 give one number, but x=1 and y=1 are different lines, and a_1 is not a_2."""
+    are_axes = {first, second} <= {"x", "y", "z"}
+    return first != second and (are_axes or re.sub(r"\d+", "0", first) == re.sub(r"\d+", "0", second))
 
 
 def _by_name(items: Sequence[Node]) -> dict[str, Node]:
@@ -174,7 +200,7 @@ def _with_arguments_of(gold: Equation, answer: Equation) -> Node:
         return answer.right
     names = dict(zip(given[1].split(","), expected[1].split(","), strict=False))
     text = re.sub(r"\\[a-zA-Z]+|[a-z]", lambda token: names.get(token[0], token[0]), answer.right.text)
-    return Value(text, answer.right.unit)
+    return replace(answer.right, text=text)
 
 
 def _letter(node: Node) -> str | None:
@@ -191,12 +217,3 @@ def _spelling(text: str) -> str:
 
 def _hundredth(text: str) -> str:
     return rf"\frac{{{text}}}{{100}}"
-
-
-def _rational(text: str) -> Fraction | None:
-    """The exact value of a decimal, or of a quotient of two."""
-    number = _RATIONAL.fullmatch(text)
-    if not number:
-        return None
-    numerator, denominator = Fraction(number[2] or number[4]), Fraction(number[3] or number[5] or 1)
-    return (-1 if number[1] == "-" else 1) * numerator / denominator if denominator else None

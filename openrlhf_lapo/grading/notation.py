@@ -44,6 +44,9 @@ UNITS = {
 }
 """The usual short name of each unit's spellings."""
 
+NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
+_GREEK = "alpha|beta|gamma|delta|epsilon|theta|lambda|mu|omega|phi|varphi|psi|rho|sigma|tau|ell|Delta"
+VARIABLE = rf"(?:[a-zA-Z]|\\(?:{_GREEK})(?![a-zA-Z]))(?:_\{{[^{{}}]*\}})?"
 FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|gcd|lcm|max|min"
 
 _SYMBOLS = str.maketrans(
@@ -74,7 +77,7 @@ _SYNONYMS = {
         " ": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr middle displaystyle textstyle limits quad "
         "qquad rm bf it boxed fbox",
         r"\text": "textbf textit textrm textsf texttt textsc textnormal mbox hbox mathrm operatorname",
-        "": "mathbf mathit boldsymbol bm",
+        "": "mathbf mathit boldsymbol bm underline",
         r"\frac": "dfrac tfrac cfrac",
         r"\binom": "dbinom tbinom",
         r"\cdot": "times ast",
@@ -100,7 +103,7 @@ _SYNONYMS = {
     for name in names.split()
 }
 _COMMAND = re.compile(r"\\([a-zA-Z]+|.)", re.DOTALL)
-_TEXT = re.compile(r"\\text\s*\{([^{}]*)\}")
+_TEXT = re.compile(r"\\text\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _SHORT_UNITS = "|".join(unit for unit in UNITS if len(unit) > 1 and not re.fullmatch(r".s|am|pm", unit))
 # Capitals and letters in alphabetical order, as in "2 abcd", are more likely a product than a word.
 _BARE_WORDS = (
@@ -115,6 +118,8 @@ _CONDITION = re.compile(r"=|\b(?:or|if|even|odd|prime|otherwise|except)\b|\\ne\b
 
 def normalise(answer: str) -> str:
     text = " ".join(answer.translate(_SYMBOLS).split())
+    # Some gold answers lack their last brace.
+    text += "}" * (len(re.findall(r"(?<!\\)\{", text)) - len(re.findall(r"(?<!\\)\}", text)))
     text = _apply(_BEFORE_COMMANDS, text)
     text = _COMMAND.sub(_respell, text).replace("$", "")
     text = _QUANTIFIER.sub(lambda tail: tail[0] if _CONDITION.search(tail[0]) else "", text)
@@ -142,7 +147,7 @@ def _open_text(text: re.Match[str]) -> str:
     content = text[1].strip()
     if re.fullmatch(FUNCTIONS, content) and re.match(r"\s*[(\\_^\w]", text.string[text.end() :]):
         return f"\\{content} "
-    if re.fullmatch(r"[ie]", content):
+    if re.fullmatch(r"[a-z]", content) and content not in UNITS:
         return f" {content} "
     content = re.sub(r"\b([ap])\.m\b\.?", r"\1m", content, flags=re.IGNORECASE)
     word = r"(?!(?:and|or)\b)[a-zA-Z][a-zA-Z'-]*"
@@ -167,7 +172,7 @@ _BEFORE_COMMANDS = _rules(
     (r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))", ""),
     (r"\\(?:left|right)\.|\\(?:hspace|phantom)\{[^{}]*\}", " "),
     (r"\\\\ ?\[[\d.]+[a-z]{2}\]", r"\\\\"),
-    (r"\\(?:begin|end)\{(?:aligned|align\*?|gathered)\}", " "),
+    (r"\\(?:begin|end)\{(?:aligned|cases|align\*?|gathered)\}", " "),
     (r"\{([^{}]+)\\choose([^{}]+)\}", r"\\binom{\1}{\2}"),
     (r"\{([^{}]+)\\over\b([^{}]+)\}", r"\\frac{\1}{\2}"),
     (r"\*\*(.+)\*\*", r"\1"),
@@ -186,7 +191,7 @@ _AFTER_COMMANDS = _rules(
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", _mixed_number),
     (r"(?<=\d) (?=\d{3}(?!\d))", ""),
     # The space in "1, 234" shows that the comma is no thousands separator.
-    (r"(\\text\{[^{}]*\}|\\\\|\\[a-zA-Z]+ (?=[a-zA-Z])|(?<=\d) (?=\d)|(?<=,) (?=\d{3}))| ", r"\1"),
+    (r"(\\text\{[^{}]*\}|\\\\|\\[a-zA-Z]+ (?=[a-zA-Z])|(?<=\d) (?=\d)|(?<=,) (?=\d))| ", r"\1"),
     (r",(?: ?,)+", ","),
     (r"<=", r"\\le "),
     (r">=", r"\\ge "),
@@ -196,6 +201,8 @@ _AFTER_COMMANDS = _rules(
     (r"(?<!\d)(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _repeating_decimal),
     # "2e-1" is left to mean Euler's number.
     (r"^(-?(?:1|\d\.\d+|\d+(?=.[-+]?0\d|.\d)))[eE]\+?(-?\d+)$", r"\1\\cdot10^{\2}"),
+    (r"(?<=\d)_?[{(]?\\text\{(?:in )?base\}-?(\d+)[})]?", r"_{\1}"),
+    (r"(?<=\d)(?:\^\{?)?\\text\{(?:st|nd|rd|th)\}\}?$|,?\\text\{respectively\}", ""),
     (r"(?<![\d})a-zA-Z])\+(?=\\infty)", ""),
     (r"(?<!\.)\.$", ""),
 )

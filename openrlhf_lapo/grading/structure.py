@@ -4,10 +4,11 @@ import itertools
 import re
 from dataclasses import dataclass, replace
 
-from openrlhf_lapo.grading.notation import UNITS
+from openrlhf_lapo.grading.notation import UNITS, VARIABLE
 
 _MAX_DEPTH = 24
 _MAX_SIGNS = 3
+_MAX_PERMUTED = 4
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Value:
 
     text: str
     unit: str = ""
+    power: str = ""
+    """The unit's exponent, if one is written."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,16 @@ class Choice:
 
 Node = Value | Equation | Ordered | Listing | Choice
 
-VARIABLE = (
-    r"(?:[a-zA-Z]|\\(?:alpha|beta|gamma|delta|theta|lambda|mu|omega|phi|varphi|rho|sigma|tau|ell))(?:_\{[^{}]*\})?"
-)
 _NAME = re.compile(rf"(?:\\angle ?|\\overline)?(?:{VARIABLE}|\\text\{{[^{{}}]*\}}|[{{}}]|\\m(?:ax|in))+(?:\([\w,]*\))?")
 _TOKEN = re.compile(r"\\(?:begin|end)\{[a-zA-Z]*\}|\\[a-zA-Z]+|\\.|.", re.DOTALL)
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _MATRIX = re.compile(r"([^&]*?)[(\[]?\\begin\{([pb]?matrix|array)\}(?:\{[lcr]+\})?(.*)\\end\{\2\}[)\]]?")
 _UNIT = re.compile(r"(?:\(?(?:/|\\cdot)?\\text\{[^{}]*\}(?:\^\{-?\d\})?\)?\.?)+$")
+_LEAD_IN = re.compile(r"\\text\{(?:[^{}]*\}:(?=.)|[^{}]* (?:is|are)\}(?=.)|[^{}]{4,}\}(?=[-\d]|\\frac|\\sqrt))")
+_PERMUTATIONS = re.compile(r",?\(?,?\\text\{(?:(?:all|any|its|their|with|up|to) )*permutations?(?: thereof)?\}\)?$")
 _CHANGES_VALUE = re.compile(
     r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|half|halves|(?:third|quarter|tenth|hundredth)s?|squared|cubed|"
-    r"factorial|pi|not|no|more|less|fewer|greater|least|most|plus|minus|if|maybe|wrong|incorrect)\b",
+    r"factorial|pi|not|no|more|less|fewer|greater|at|plus|minus|negative|twice|root|over|under|if|maybe|wrong|incorrect)\b",
     re.IGNORECASE,
 )
 _INEQUALITIES = {"<", ">", r"\le", r"\ge"}
@@ -81,12 +83,27 @@ def readings(text: str) -> list[Node]:
 
     joined = _THOUSANDS.sub(join, text)
     unambiguous = joined == text or re.search(r"\d,0\d\d", text)
-    return [_parse(joined)] if unambiguous else [_parse(joined), _parse(text)]
+    return [_read(variant) for variant in ([joined] if unambiguous else [joined, text])]
 
 
 def is_name(text: str) -> bool:
     """Whether `text` names a quantity, as "x", "a_{n}", "f(x)" and "\\angle ABC" do."""
     return _NAME.fullmatch(text) is not None
+
+
+def _read(text: str) -> Node:
+    """Writes out an answer that ends in "and its permutations"."""
+    permuted = _PERMUTATIONS.search(text)
+    if not permuted:
+        return _parse(text)
+    node = _parse(text[: permuted.start()])
+    orders: list[Node] = []
+    for item in node.items if isinstance(node, Listing) else [node]:
+        if not isinstance(item, Ordered) or len(item.items) > _MAX_PERMUTED:
+            return Value(text)
+        values = [part.right if isinstance(part, Equation) else part for part in item.items]
+        orders += map(Ordered, itertools.permutations(values))
+    return Listing(tuple(dict.fromkeys(orders)))
 
 
 def _parse(text: str) -> Node:
@@ -97,11 +114,11 @@ def _parse(text: str) -> Node:
 
 
 def _parse_item(text: str) -> Node:
-    if option := re.fullmatch(r"\(([A-E])\)(?![-+^=/])[:.]?(.*)", text):
-        # What follows a second option is not read, which keeps the recursion shallow.
-        hedged = re.search(r"\([A-E]\)", option[2])
+    if option := re.fullmatch(r"(?:\(|\\text\{)?([A-E])(?:\)|\}\.)(?![-+^=/])[:.]?(.*)", text):
+        hedged = re.search(r"[A-E](?:\)|\}\.)", option[2])
         return Value(text) if hedged else Choice(option[1], _parse_item(option[2]) if option[2] else None)
-    text = re.sub(r"^(?:\\text\{[^{}]*\}:|\\text\{[^{}]* (?:is|are)\}:?)(?=.)", "", text)
+    if (lead := _LEAD_IN.match(text)) and not _CHANGES_VALUE.search(lead[0]):
+        text = text[lead.end() :]
     sides, signs = _split(text, {"=", r"\in", r"\approx", r"\equiv"})
     if signs and all(sides):
         return _equation(sides, signs)
@@ -191,10 +208,10 @@ def _bracketed(text: str) -> Node | None:
 
 
 def _value(text: str) -> Value:
-    unit = ""
+    unit = power = ""
     words = _UNIT.search(text)
     if words and words.start() > 0 and text[words.start() - 1] not in "_^" and not _CHANGES_VALUE.search(words[0]):
-        name = re.sub(r"\\text|\^.*|[{}().]", "", words[0]).lower()
+        name, _, power = re.sub(r"\\text|[{}().]", "", words[0]).lower().partition("^")
         text, unit = text[: words.start()], "%" if name == "percent" else UNITS.get(name, "")
     if text.endswith("%"):
         text, unit = text[:-1], "%"
@@ -202,7 +219,7 @@ def _value(text: str) -> Value:
         text, unit = re.sub(r"°(?:[CF]$)?", "", text), "deg"
     elif based := re.fullmatch(r"\(?(-?\d[\dA-F.]*)\)?_\{+(\d+|\\text\{\w+\})\}+", text):
         text, unit = based[1], f"_{based[2]}" if based[2].isdigit() else ""
-    return Value(text, unit)
+    return Value(text, unit, power)
 
 
 def _with_each_sign(text: str) -> list[str]:

@@ -5,6 +5,7 @@ inside a long integer operation, and a new fork costs milliseconds where a new i
 """
 
 import multiprocessing
+import os
 import resource
 import signal
 import sys
@@ -33,7 +34,8 @@ def serve(descriptor: int, timeout_s: float) -> None:
         while True:
             _serve_with_one_child(grader, algebra, timeout_s)
     except (EOFError, ConnectionError):
-        return
+        # Unloading SymPy in good order would keep the Grader waiting.
+        os._exit(0)
 
 
 def _load_algebra() -> Algebra:

@@ -1,0 +1,163 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from openrlhf_lapo.cli.main import main
+from openrlhf_lapo.grading import pool
+from openrlhf_lapo.grading.pool import Grader, GraderError, Verdict
+
+NEEDS_ALGEBRA = (r"2\sqrt{2}", r"\boxed{\sqrt{8}}")
+HANGS = r"\boxed{\binom{10^{30}}{10^{15}}}"
+
+
+def children(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        fields = status(path.name)
+        if fields and fields[0] != "Z" and int(fields[1]) == pid:
+            found.append(int(path.name))
+    return found
+
+
+def status(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid):
+    return status(pid)[:1] in ([], ["Z"])
+
+
+def test_plain_answers_start_no_worker(monkeypatch):
+    monkeypatch.setattr(pool, "_Worker", None)
+    pairs = [("7", r"\boxed{7.0}"), ("7", r"\boxed{8}"), ("7", "7"), ("1,2", r"\boxed{2, 1}"), ("2", r"\boxed{\pi}")]
+    with Grader() as grader:
+        assert [verdict.correct for verdict in grader.grade(pairs)] == [True, False, False, True, False]
+
+
+def test_grading_goes_on_after_more_hangs_than_workers():
+    with Grader(workers=1, timeout_s=0.4) as grader:
+        *hangs, wrong, right = grader.grade(
+            [("1", HANGS), ("2", HANGS), ("3", HANGS), ("1", r"\boxed{2}"), NEEDS_ALGEBRA]
+        )
+    assert [(verdict.correct, verdict.timed_out) for verdict in hangs] == [(False, True)] * 3
+    assert wrong == Verdict(False, "2", timed_out=False)
+    assert right == Verdict(True, r"\sqrt{8}")
+
+
+def test_hostile_answers_are_wrong_and_never_executed(tmp_path):
+    marker = tmp_path / "executed"
+    code = f"__import__('pathlib').Path('{marker}').touch()"
+    answers = [
+        "9^{9^{9^{9}}}",
+        "9^9^9^9",
+        "(10^{9})!",
+        "((100!)!)!",
+        "1e999999999",
+        "(" * 900 + "2" + ")" * 900,
+        r"\sqrt{" * 20_000 + "2" + "}" * 20_000,
+        r"\boxed{" * 20_000 + "2" + "}" * 20_000,
+        "7" * 200_000,
+        "-" * 1900 + "2",
+        r"\pm 1" * 300,
+        r"\text{a}" * 200 + "1",
+        "x=" * 900,
+        "\ud800\0²٣",
+        *(form % code for form in ("%s", r"\text{%s}", r"\variable{%s}", "x_{%s}", r"\gcd(%s,2)")),
+    ]
+    with Grader(workers=1) as grader:
+        verdicts = grader.grade((r"\ln 3", rf"\boxed{{{answer}}}") for answer in answers)
+    assert not any(verdict.correct for verdict in verdicts)
+    assert not marker.exists()
+
+
+def test_threads_share_a_grader_and_a_killed_worker_is_replaced():
+    before = set(children(os.getpid()))
+    with Grader(workers=1) as grader, ThreadPoolExecutor(4) as threads:
+        pairs = [(rf"{n}\sqrt{{2}}", rf"\boxed{{\sqrt{{{2 * n * n + n % 2}}}}}") for n in range(2, 10)]
+        verdicts = threads.map(lambda pair: grader.submit(*pair).result(), pairs)
+        assert [verdict.correct for verdict in verdicts] == [True, False] * 4
+        (worker,) = set(children(os.getpid())) - before
+        assert "torch" not in Path(f"/proc/{worker}/maps").read_text()
+        os.kill(worker, signal.SIGKILL)
+        assert grader.submit(r"\sqrt{12}", r"\boxed{2\sqrt3}").result().correct
+    assert set(children(os.getpid())) <= before
+
+
+def test_repeated_answers_are_cached_within_a_bound(monkeypatch):
+    monkeypatch.setattr(pool, "_CACHE_ENTRIES", 2)
+    with Grader() as grader:
+        first = grader.submit("1", r"\boxed{1}")
+        assert grader.submit("1", r"Again \boxed{1}") is first
+        grader.grade([("1", r"\boxed{2}"), ("1", r"\boxed{3}")])
+        assert grader.submit("1", r"\boxed{1}") is not first
+
+
+@pytest.mark.parametrize("source", ["raise ImportError('damaged')", "import os; os._exit(3)"])
+def test_broken_installation_raises(tmp_path, monkeypatch, source):
+    (tmp_path / "sympy.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with Grader() as grader, pytest.raises(GraderError, match=r"damaged|status 3"):
+        grader.grade([NEEDS_ALGEBRA])
+
+
+def test_busy_workers_end_quietly_with_a_killed_parent():
+    program = (
+        "from openrlhf_lapo.grading.pool import Grader; import sys; grader = Grader(1, timeout_s=600); "
+        f"grader.grade([{NEEDS_ALGEBRA!r}]); hang = grader.submit('1', {HANGS!r}); "
+        "print('sympy' in sys.modules, flush=True); hang.result()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
+        try:
+            assert parent.stdout.readline() == b"False\n"
+            (worker,) = children(parent.pid)
+            (child,) = children(worker)
+            wait_until(lambda: status(child)[0] == "R")
+        finally:
+            parent.kill()
+        wait_until(lambda: has_ended(worker) and has_ended(child))
+        assert parent.stderr.read() == b""
+
+
+def test_command_reads_standard_input_with_bom_crlf_and_blank_lines():
+    text = '\ufeff{"gold": 27.0, "response": "\\\\boxed{27}"}\r\n\r\n{"gold": "1", "response": "no box"}\r\n'
+    command = [sys.executable, "-m", "openrlhf_lapo", "grade", "-"]
+    output = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+    assert list(map(json.loads, output.splitlines())) == [
+        {"correct": True, "answer": "27", "timed_out": False},
+        {"correct": False, "answer": None, "timed_out": False},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"response": "x"}, 'no "gold"'),
+        ({"gold": "1", "response": None}, '"response" is null'),
+        ({"gold": ["1"], "response": "x"}, "a string or a number"),
+        ({"gold": " ", "response": "x"}, '"gold" is empty'),
+    ],
+)
+def test_command_names_the_line_and_cause_of_bad_input(tmp_path, capsys, row, cause):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"gold": 1, "response": ""}\n' + json.dumps(row))
+    assert main(["grade", str(path)]) == 2
+    output, message = capsys.readouterr()
+    assert not output
+    assert f"{path}, line 2" in message and cause in message
