@@ -1,6 +1,6 @@
 """Compares our grader with plain math-verify: errors on the labelled cases, and time on them and on real responses.
 
-    python benchmarks/grader.py ../shared/data
+    python benchmarks/grader.py DATA
 
 Each grader runs as a process of its own, so the times include start-up.
 """

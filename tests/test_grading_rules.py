@@ -59,7 +59,8 @@ RIGHT = {
     "units": r"""
         12 @ 12 \text{ cm}^2 @ 12\,\mathrm{km}/\mathrm{h} @ 12 meters @ 12^\circ @ 12° @ 12\% @ \$12 @ \text{12 apples}
         12 @ 12 \text{ square units} @ 12 \text{ (days)} @ 12 cm @ \text{The area is } 12 @ \text{Area} = 12
-        7\mbox{ cm}^2 @ 7 @ 7 \text{ square centimeters} @ 7\,\mathrm{cm^{2}} @ \text{maximum } 7 @ 7^{\text{th}}
+        7\mbox{ cm}^2 @ 7 @ 7 \text{ square centimeters} @ 7\,\mathrm{cm^{2}} @ \text{maximum } 7
+        7 @ 7^{\text{th}} \text{ day} @ 7\text{th}
         40^{\circ} @ 40 @ 40 \text{ degrees} @ \angle ABC = 40^\circ
         12.5% @ 12.5 @ 0.125 @ \frac18 @ 12\frac12\%
         317_8 @ 317 @ 317_{8} @ (317)_8 @ 317_{\text{eight}} @ 317 \text{ (base 8)}

@@ -202,7 +202,7 @@ _AFTER_COMMANDS = _rules(
     # "2e-1" is left to mean Euler's number.
     (r"^(-?(?:1|\d\.\d+|\d+(?=.[-+]?0\d|.\d)))[eE]\+?(-?\d+)$", r"\1\\cdot10^{\2}"),
     (r"(?<=\d)_?[{(]?\\text\{(?:in )?base\}-?(\d+)[})]?", r"_{\1}"),
-    (r"(?<=\d)(?:\^\{?)?\\text\{(?:st|nd|rd|th)\}\}?$|,?\\text\{respectively\}", ""),
+    (r"(?<=\d)\^(\{)?\\text\{(?:st|nd|rd|th)\}(?(1)\})|,?\\text\{respectively\}", ""),
     (r"(?<![\d})a-zA-Z])\+(?=\\infty)", ""),
     (r"(?<!\.)\.$", ""),
 )
