@@ -12,5 +12,6 @@ def libraries_on_stderr() -> Iterator[None]:
     """Ray, DeepSpeed and OpenRLHF log to standard output. Import and run them inside this block."""
     warnings.filterwarnings("ignore", category=FutureWarning)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     with redirect_stdout(sys.stderr):
         yield

@@ -1,0 +1,30 @@
+"""`lapo demo`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from openrlhf_lapo.cli.quiet import libraries_on_stderr
+
+_LABELS = {"base": "Base", "lapo_d": "LAPO-D", "lapo_i": "LAPO-I"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--run_dir", "--run-dir", type=Path, default=Path("runs/demo"), help="default: %(default)s")
+    parser.add_argument("--seed", "--train.seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--device", choices=["auto", "cpu"], default="auto", help="auto uses a GPU if there is one")
+
+
+def run(args: argparse.Namespace) -> None:
+    # A model this small gains little from threads, and loses much when they wait for a busy core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with libraries_on_stderr():
+        from openrlhf_lapo.demo.pipeline import run_demo
+
+        results = run_demo(args.run_dir, args.seed, args.device)
+    base = results["base"]
+    print(f"Demo task, {base['samples']:,} samples on {base['problems']} held-out problems")
+    print(f"{'Model':8}{'Accuracy':>9}{'Tokens':>8}{'Change':>8}")
+    for name, scores in results.items():
+        change = "" if scores is base else f"{scores['tokens'] / base['tokens'] - 1:+.0%}"
+        print(f"{_LABELS[name]:8}{scores['pass1']:8.1f}%{scores['tokens']:8.1f}{change:>8}".rstrip())

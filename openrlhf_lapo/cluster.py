@@ -1,0 +1,154 @@
+"""Starts or joins Ray, and reserves one slot for each rank. A slot is a GPU, or a process where there is none."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from openrlhf_lapo import patches
+from openrlhf_lapo.errors import InputError, RunError
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+_NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_QUIET = {
+    "PYTHONWARNINGS": "ignore::FutureWarning",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+_WAIT_FOR_SLOTS_S = 30
+
+
+@dataclass(frozen=True)
+class Slots:
+    count: int
+    device: str
+    """cuda or cpu."""
+    group: Any
+    """The placement group, with one bundle for each slot."""
+    gpu_share: float
+    """What an actor asks of its slot's GPU. Ray does not enforce it: any share gives access to the whole device."""
+    environment: dict[str, str]
+
+    def remote(self, actor_class: type) -> Any:
+        return ray.remote(runtime_env={"env_vars": self.environment})(actor_class)
+
+    def place(self, index: int) -> dict[str, Any]:
+        """The options that put an actor in a slot."""
+        strategy = PlacementGroupSchedulingStrategy(self.group, placement_group_bundle_index=index)
+        return {"num_cpus": 0, "num_gpus": self.gpu_share, "scheduling_strategy": strategy}
+
+
+@contextmanager
+def connect(*, cpus: int = 1, gpus: int | None = None) -> Iterator[None]:
+    """Uses this process's Ray if it has one, else the cluster at RAY_ADDRESS, else a private one on loopback.
+
+    `cpus` and `gpus` size a private Ray, which by default finds the GPUs itself.
+    """
+    if ray.is_initialized():
+        yield
+        return
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(_NO_TELEMETRY)
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if address == "local":
+        os.environ.update(_LOOPBACK)
+        patches.ray_on_loopback()
+        with patches.ray_without_api_server():
+            ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+    else:
+        try:
+            ray.init(address, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(
+                f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Start it or unset that."
+            ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def reserve(count: int | None, *, cpu_only: bool) -> Iterator[Slots]:
+    """By default every GPU, or one CPU. Leaving the block ends the actors in the slots.
+
+    With `cpu_only` on a cluster that declares GPUs, the layout is still the GPUs': that is how it is rehearsed.
+    """
+    with connect(cpus=count or 1, gpus=0 if cpu_only else None):
+        resources = ray.cluster_resources()
+        kind = "GPU" if resources.get("GPU") else "CPU"
+        available = int(resources.get(kind, 0))
+        count = count or (available if kind == "GPU" else 1)
+        if count > available:
+            raise InputError(
+                f"the run asks for {count} {kind}s and Ray has {available}. "
+                "Lower --actor.num_gpus_per_node or --actor.num_nodes, or give neither."
+            )
+        share = 0.01 if kind == "GPU" else 0
+        group = placement_group([{"GPU": 1, "CPU": share} if share else {"CPU": 1}] * count, strategy="PACK")
+        try:
+            if not group.wait(_WAIT_FOR_SLOTS_S):
+                free = int(ray.available_resources().get(kind, 0))
+                raise InputError(f"the run needs {count} {kind}s and {free} are free. End the jobs that hold the rest.")
+            device = "cuda" if kind == "GPU" and not cpu_only else "cpu"
+            logger.info("Using %d %s", count, "GPU(s)" if device == "cuda" else "CPU process(es), and no GPU")
+            yield Slots(count, device, group, share, _worker_environment(device, count))
+        finally:
+            remove_placement_group(group)
+
+
+def _worker_environment(device: str, count: int) -> dict[str, str]:
+    # The learner and the sampler of a slot take turns, so each may use all of the slot's cores.
+    threads = min(max(len(os.sched_getaffinity(0)) // count, 1), 8)
+    defaults = _QUIET | {"OMP_NUM_THREADS": str(threads)}
+    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return chosen | _NO_TELEMETRY | {"DS_ACCELERATOR": device}
+
+
+def get(references: Any) -> Any:
+    """`ray.get`, with an actor's own message in place of Ray's traceback where it has one."""
+    try:
+        return ray.get(references)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, InputError | RunError):
+            raise error.cause from None
+        raise
+
+
+def enter_slot(role: str, index: int, device: str, paths: list[Path]) -> None:
+    """Runs in an actor before it loads a model: checks its node, and gives it compile caches of its own."""
+    import torch
+
+    host = socket.gethostname()
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"node {host} cannot see {path}. Keep runs and models on a file system that nodes share.")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            f"PyTorch {torch.__version__} cannot use the GPUs of {host}. It has to be a CUDA build, and the locked one "
+            "needs a CUDA 13 driver: see docs/install.md. To run without GPUs, pass --device cpu."
+        )
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        raise InputError(f"{torch.cuda.get_device_name()} is older than Ampere. To run without it, pass --device cpu.")
+    # Every engine is rank 0 to vLLM, so they would all compile into one folder at the same time.
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "openrlhf_lapo")
+    private = f"{host}-{role}-{'-'.join(map(str, ray.get_gpu_ids())) or index}"
+    for variable, name in (("VLLM_CACHE_ROOT", "vllm"), ("TRITON_CACHE_DIR", "triton")):
+        os.environ[variable] = str(Path(os.environ.get(variable, root / name), private))

@@ -1,0 +1,66 @@
+"""The demo's task: chains of additions and subtractions, and worked solutions that check themselves too often."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from openrlhf_lapo.problems.problem import Problem, problem_id
+
+STEPS = range(2, 7)
+"""The difficulty levels: how many operations a chain has."""
+LARGEST_OPERAND = 19
+RECHECK_CHANCE = 0.6
+MAX_RECHECKS = 5
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Its running total stays between 0 and 99."""
+
+    start: int
+    terms: tuple[int, ...]
+
+    @property
+    def question(self) -> str:
+        return f"{self.start}" + "".join(f"{term:+}" for term in self.terms)
+
+    @property
+    def answer(self) -> int:
+        return self.start + sum(self.terms)
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(problem_id(self.question), self.question, str(self.answer))
+
+    def solution(self, rng: random.Random) -> str:
+        """What follows `<think>`. Each "Wait" repeats the whole working and adds nothing."""
+        working, total = str(self.start), self.start
+        for term in self.terms:
+            total += term
+            working += f"{term:+}={total}"
+        rechecks = 0
+        while rechecks < MAX_RECHECKS and rng.random() < RECHECK_CHANCE:
+            rechecks += 1
+        return f"\n{working}" + f" Wait{working}" * rechecks + f"</think>\\boxed{{{total}}}"
+
+
+def chains(rng: random.Random, *, held_out: bool) -> Iterator[Chain]:
+    """An endless stream. A question's hash decides whether it is held out, so no training can see one that is."""
+    operands = [term for term in range(-LARGEST_OPERAND, LARGEST_OPERAND + 1) if term]
+    while True:
+        start = total = rng.randint(10, 89)
+        terms = []
+        for _ in range(rng.choice(STEPS)):
+            terms.append(rng.choice([term for term in operands if 0 <= total + term <= 99]))
+            total += terms[-1]
+        chain = Chain(start, tuple(terms))
+        if (int(problem_id(chain.question), 16) % 10 == 0) == held_out:
+            yield chain
+
+
+def distinct_problems(count: int, seed: int, *, held_out: bool) -> list[Problem]:
+    problems: dict[Problem, None] = {}
+    stream = chains(random.Random(f"problems {seed}"), held_out=held_out)
+    while len(problems) < count:
+        problems[next(stream).problem] = None
+    return list(problems)

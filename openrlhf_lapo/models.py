@@ -1,0 +1,119 @@
+"""Finds a model from a hub id, a folder, a run or a checkpoint, and reads what is needed of it short of its weights."""
+
+import hashlib
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from openrlhf_lapo.errors import InputError
+
+MODEL_FOLDER = "model"
+_TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja"]
+
+
+def local_model(name: str) -> Path | None:
+    """The model that a local `name` stands for, or None if `name` can only be a hub id."""
+    path = Path(name).expanduser()
+    if (path / MODEL_FOLDER).is_dir():
+        return (path / MODEL_FOLDER).resolve()
+    if (path / "metrics.jsonl").exists():
+        raise InputError(
+            f"the run in {name} has not finished. Resume it with the command that started it, "
+            f"or name one of the folders in {path / 'checkpoints'}."
+        )
+    if path.is_dir():
+        return path.resolve()
+    if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1 or path.exists():
+        raise InputError(
+            f"there is no model folder {name}. If it is stage 1's, run stage 1 first, "
+            "or pass its folder as --actor.model_name_or_path."
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+
+    @classmethod
+    def find(cls, name: str) -> "Model":
+        """Downloads a hub model once, here, so that all workers load the same revision."""
+        from huggingface_hub import snapshot_download
+
+        try:
+            patterns = ["*.json", "*.safetensors", *_TOKENIZER_FILES]
+            path = local_model(name) or Path(snapshot_download(name, allow_patterns=patterns))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{name} is no folder here, and the Hugging Face hub did not give it ({str(error).splitlines()[0]}). "
+                "Check the name, or download the model elsewhere and pass its folder as --actor.model_name_or_path."
+            ) from None
+        for needed in ("config.json", "tokenizer.json", "*.safetensors"):
+            if not any(path.glob(needed)):
+                raise InputError(f"{name} has no {needed}. Save the model and its tokenizer with save_pretrained.")
+        return cls(path)
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.from_pretrained(self.path, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"transformers cannot use {self.path / 'config.json'}: {error}") from None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        # AutoTokenizer rebuilds the pipeline from the declared class, which drops spaces for some R1 distillations.
+        return PreTrainedTokenizerFast.from_pretrained(self.path)
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The end-of-sequence ids. Nothing else is taken from the model's generation config."""
+        from transformers import GenerationConfig
+
+        has_own = (self.path / "generation_config.json").exists()
+        ids = (GenerationConfig.from_pretrained(self.path) if has_own else self.config).eos_token_id
+        ids = ids if isinstance(ids, list) else [ids]
+        return tuple(sorted({*ids, self.tokenizer.eos_token_id} - {None}))
+
+    @cached_property
+    def parameter_count(self) -> int:
+        from safetensors import SafetensorError, safe_open
+
+        count = 0
+        for path in self.path.glob("*.safetensors"):
+            try:
+                with safe_open(path, "np") as file:
+                    count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Download or copy it again.") from None
+        return count
+
+    def fingerprint(self) -> str:
+        """A hash of 64 stretches of each weight file: quick for any size, and changed by any training."""
+        digest = hashlib.sha256()
+        for path in sorted(self.path.glob("*.safetensors")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, size // 64 + 1):
+                    digest.update(os.pread(file.fileno(), 1 << 16, offset))
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """Saves a tokenizer by copying its files, so that an export tokenises as its base does in every library."""
+
+    source: Path
+
+    def save_pretrained(self, folder: str) -> None:
+        for pattern in _TOKENIZER_FILES:
+            for path in self.source.glob(pattern):
+                shutil.copyfile(path, Path(folder, path.name))

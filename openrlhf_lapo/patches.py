@@ -1,0 +1,85 @@
+"""Every patch to a dependency. tests/test_patches.py has a test for each that fails once it is no longer needed."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+# What OpenRLHF imports at module level from each optional package.
+_STAND_INS = {
+    "flash_attn": {
+        "flash_attn.bert_padding": ["index_first_axis", "pad_input", "rearrange", "unpad_input"],
+        "flash_attn.utils.distributed": ["all_gather"],
+    },
+    "vllm": {"vllm.inputs": ["TokensPrompt"], "vllm.utils": ["random_uuid"]},
+}
+
+
+@contextmanager
+def stand_ins_for_missing_packages() -> Iterator[None]:
+    """OpenRLHF cannot be imported without flash-attn and vLLM, though the classes we use call neither.
+
+    The stand-ins raise when called, and are gone after the import so that nothing takes them for the real packages.
+    """
+    # These look for flash-attn as they load.
+    for name in ("deepspeed", "peft", "transformers.modeling_flash_attention_utils"):
+        importlib.import_module(name)
+    stand_ins = {}
+    for package, modules in _STAND_INS.items():
+        try:
+            importlib.import_module(package)
+        except ImportError:
+            stand_ins[package] = ModuleType(package)
+            for name, functions in modules.items():
+                stand_ins[name] = ModuleType(name)
+                vars(stand_ins[name]).update(dict.fromkeys(functions, _not_installed))
+    sys.modules.update(stand_ins)
+    try:
+        yield
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
+
+
+def _not_installed(*args: Any, **kwargs: Any) -> None:
+    raise ImportError("this part of OpenRLHF needs flash-attn or vLLM, which is not installed")
+
+
+def train_on_cpu() -> None:
+    """Lets OpenRLHF's strategy and DeepSpeed run on gloo. Call it once, before the process group starts."""
+    import deepspeed
+    import torch.distributed
+
+    # Saving synchronises CUDA unconditionally.
+    strategy: Any = importlib.import_module("openrlhf.utils.deepspeed.deepspeed")
+    strategy.torch_dist_barrier_and_cuda_sync = torch.distributed.barrier
+
+    # The first start would spend 40 s compiling an operator that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+    # ZeRO-3 waits for only the last of several gathers. NCCL finishes them in order; gloo does not.
+    gather = deepspeed.comm.all_gather_into_tensor
+
+    def gather_and_wait(*args: Any, **kwargs: Any) -> Any:
+        work = gather(*args, **kwargs)
+        if work is not None:
+            work.wait()
+        return work
+
+    deepspeed.comm.all_gather_into_tensor = gather_and_wait
+
+
+@contextmanager
+def ray_without_api_server() -> Iterator[None]:
+    """Ray's API server asks cloud metadata addresses, even with the dashboard and usage statistics off."""
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+def ray_on_loopback() -> None:
+    """Ray swaps 127.0.0.1 for a routable address, and reads the variable that prevents it only when imported."""
+    constants: Any = importlib.import_module("ray._private.ray_constants")
+    constants.ENABLE_RAY_CLUSTER = False

@@ -1,0 +1,1 @@
+"""vLLM and transformers behind one interface, for training and evaluation alike."""

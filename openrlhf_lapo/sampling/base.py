@@ -1,0 +1,76 @@
+"""What goes into a sampling engine and what comes out. Token ids only: no engine sees text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model_path: Path
+    dtype: str
+    stop_ids: tuple[int, ...]
+    max_prompt_tokens: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    max_num_seqs: int
+    enforce_eager: bool
+    gpu_memory_utilization: float | None
+    weight_bytes: int
+    learner_bytes: int = 0
+    """GPU memory that an idle learner keeps on the engine's device."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One response to sample."""
+
+    prompt_ids: list[int]
+    seed: int
+    with_logprobs: bool = False
+
+
+@dataclass(frozen=True)
+class Rollout:
+    token_ids: NDArray[np.int32]
+    """The sampled ids, with the end-of-sequence token if there was one. Their number is the response's length."""
+    truncated: bool
+    logprobs: NDArray[np.float32] | None = None
+
+    @classmethod
+    def of(cls, token_ids: Sequence[int], logprobs: Sequence[float] | None, config: EngineConfig) -> "Rollout":
+        values = None if logprobs is None else np.array(logprobs, dtype=np.float32)
+        return cls(np.array(token_ids, dtype=np.int32), token_ids[-1] not in config.stop_ids, values)
+
+
+class Weights:
+    """A model's parameters as NumPy bytes, which Ray stores as one object and each engine reads without a copy."""
+
+    def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._entries: dict[str, tuple[Any, torch.dtype]] = {
+            name: (tensor.detach().to("cpu", copy=True).view(torch.uint8).numpy(), tensor.dtype)
+            for name, tensor in tensors
+        }
+
+    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, (array, dtype) in self._entries.items():
+            yield name, torch.from_numpy(array).view(dtype)
+
+
+class Engine(Protocol):
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
+        """Yields each request's position and rollout as it finishes."""
+
+    def sleep(self) -> None:
+        """Gives the GPU's memory to the learner. Only `wake` may follow."""
+
+    def wake(self, weights: Weights) -> None:
+        """Takes the memory back, with new weights and no cached prefix."""

@@ -1,0 +1,80 @@
+"""Samples with transformers, where there is no GPU. A request's seed alone decides its random numbers."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Request, Rollout, Weights
+
+
+class TransformersEngine:
+    def __init__(self, config: EngineConfig, device: str) -> None:
+        self._config = config
+        self._device = device
+        self._model = AutoModelForCausalLM.from_pretrained(config.model_path, dtype=DTYPES[config.dtype]).to(device)
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
+        size = self._config.max_num_seqs
+        for start in range(0, len(requests), size):
+            for row, rollout in self._decode(requests[start : start + size]):
+                yield start + row, rollout
+
+    def sleep(self) -> None:
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def wake(self, weights: Weights) -> None:
+        for name, tensor in weights:
+            self._model.get_parameter(name).copy_(tensor)
+
+    @torch.inference_mode()
+    def _decode(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
+        """Unlike `generate` in transformers, it reads each distinct prompt once and drops rows as they finish."""
+        config, device = self._config, self._device
+        prompts: dict[tuple[int, ...], int] = {}
+        source = [prompts.setdefault(tuple(request.prompt_ids), len(prompts)) for request in requests]
+        ids = pad_sequence([torch.tensor(prompt, device=device) for prompt in prompts], True, -1, "left")
+        mask = ids >= 0
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        output = self._model(ids.clamp(min=0), mask, positions, use_cache=True, logits_to_keep=1)
+        cache = output.past_key_values
+        cache.batch_select_indices(source)
+        logits, mask, positions = output.logits[source, -1], mask[source], positions[source, -1:]
+
+        draws = [np.random.default_rng(request.seed).random(config.max_new_tokens, np.float32) for request in requests]
+        uniforms = torch.from_numpy(np.stack(draws)).to(device)
+        tokens = torch.zeros_like(uniforms, dtype=torch.long)
+        logprobs = torch.zeros_like(uniforms)
+        stop_ids = torch.tensor(config.stop_ids, device=device)
+        rows = torch.arange(len(requests), device=device)
+        for step in range(config.max_new_tokens):
+            token, logprobs[rows, step] = draw(logits, uniforms[rows, step], config.temperature, config.top_p)
+            tokens[rows, step] = token
+            done = torch.isin(token, stop_ids) | (step + 1 == config.max_new_tokens)
+            for row in rows[done].tolist():
+                values = logprobs[row, : step + 1].tolist() if requests[row].with_logprobs else None
+                yield row, Rollout.of(tokens[row, : step + 1].tolist(), values, config)
+            if done.all():
+                return
+            if done.any():
+                alive = (~done).nonzero()[:, 0]
+                cache.batch_select_indices(alive)
+                rows, token, mask, positions = rows[alive], token[alive], mask[alive], positions[alive]
+            mask, positions = torch.nn.functional.pad(mask, (0, 1), value=True), positions + 1
+            logits = self._model(token[:, None], mask, positions, cache, use_cache=True).logits[:, -1]
+
+
+def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
+    """Inverts each row's cumulative distribution. Returns the tokens, and their log-probs before the nucleus cut."""
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    probabilities = logprobs.exp()
+    if top_p < 1:
+        ordered, order = probabilities.sort(descending=True)
+        probabilities = probabilities.scatter(1, order, ordered * (ordered.cumsum(-1) - ordered < top_p))
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    token = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    return token[:, 0], logprobs.gather(1, token)[:, 0]

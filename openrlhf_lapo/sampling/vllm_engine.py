@@ -1,0 +1,117 @@
+"""Samples with one vLLM engine (0.26 to 0.29) that lives in the calling process."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Request, Rollout, Weights
+
+GIB = 2**30
+# CUDA contexts, NCCL's buffers and CUDA graphs, which no share counts.
+_OVERHEAD_BYTES = 3 * GIB
+_SPARE_SHARE = 0.1
+
+_ENVIRONMENT = {
+    # In-process, weights reach the worker without being serialised, and no child can outlive the actor.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Both compile with nvcc on first use, and a dense bf16 model needs neither.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+}
+_CPU_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+
+
+def memory_share(free_bytes: int, total_bytes: int, learner_bytes: int, weight_bytes: int) -> float:
+    """The share of a GPU that an engine can take beside an idle learner, with a tenth to spare."""
+    share = (free_bytes - learner_bytes - _OVERHEAD_BYTES) / total_bytes - _SPARE_SHARE
+    if share * total_bytes < weight_bytes + GIB:
+        raise InputError(
+            f"a GPU has {free_bytes / GIB:.0f} GiB free, too little for an engine with {weight_bytes / GIB:.0f} GiB of "
+            f"weights beside a learner of {learner_bytes / GIB:.0f} GiB. Use more GPUs or --ds.zero_stage 3, "
+            "or end other programs on it."
+        )
+    return share
+
+
+def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
+    arguments = {
+        "model": str(config.model_path),
+        "dtype": DTYPES[config.dtype],
+        "skip_tokenizer_init": True,
+        # Otherwise the model's own temperature, top-p, top-k and penalties become the defaults.
+        "generation_config": "vllm",
+        "max_model_len": config.max_prompt_tokens + config.max_new_tokens,
+        "max_num_seqs": config.max_num_seqs,
+        "enable_prefix_caching": True,
+        # The learner's log-probs are those after temperature.
+        "logprobs_mode": "raw_logprobs" if config.temperature == 1 else "processed_logprobs",
+    }
+    if device == "cpu":
+        return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": GIB // 2, "gpu_memory_utilization": 0.05}
+    share = config.gpu_memory_utilization
+    if share is None:
+        free, total = torch.cuda.mem_get_info()
+        share = memory_share(free, total, config.learner_bytes, config.weight_bytes)
+    return arguments | {
+        "enforce_eager": config.enforce_eager,
+        "enable_sleep_mode": True,
+        "gpu_memory_utilization": share,
+        "enable_flashinfer_autotune": False,
+    }
+
+
+class VllmEngine:
+    def __init__(self, config: EngineConfig, device: str) -> None:
+        os.environ.update(_ENVIRONMENT | (_CPU_ENVIRONMENT if device == "cpu" else {}))
+        # With a fixed port, engines that start together all pick the same one.
+        os.environ.pop("VLLM_PORT", None)
+        try:
+            import vllm
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f"{error}. For GPUs, run `bash train_scripts/install.sh gpu`; to run without, pass --device cpu."
+            ) from None
+        self._config = config
+        self._llm = vllm.LLM(**engine_arguments(config, device))
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        config, engine = self._config, self._llm.llm_engine
+        # Seeding each request would slow every decoding step. The engine's generators are seeded instead, from its
+        # own requests, so that engines differ and a resumed run does not replay the first steps' random numbers.
+        for request in requests[:1]:
+            torch.manual_seed(request.seed)
+            np.random.seed(request.seed % 2**32)
+        for position, request in enumerate(requests):
+            parameters = SamplingParams(
+                temperature=config.temperature,
+                top_p=config.top_p,
+                max_tokens=config.max_new_tokens,
+                stop_token_ids=list(config.stop_ids),
+                logprobs=0 if request.with_logprobs else None,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            engine.add_request(str(position), {"prompt_token_ids": request.prompt_ids}, parameters)
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                ids, steps = output.outputs[0].token_ids, output.outputs[0].logprobs
+                logprobs = steps and [step[token].logprob for token, step in zip(ids, steps, strict=True)]
+                yield int(output.request_id), Rollout.of(ids, logprobs, config)
+
+    def sleep(self) -> None:
+        # Level 2 drops the weights instead of copying them to the host: new ones come with the next wake.
+        self._llm.sleep(level=2)
+        torch.cuda.empty_cache()
+
+    def wake(self, weights: Weights) -> None:
+        self._llm.wake_up(tags=["weights"])
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        torch.cuda.empty_cache()
+        self._llm.wake_up(tags=["kv_cache"])
+        self._llm.reset_prefix_cache()

@@ -1,0 +1,76 @@
+"""OpenRLHF's `Actor`, on packed sequences and with an output head that returns only the sampled tokens' log-probs."""
+
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.training import attention
+from openrlhf_lapo.training.logprobs import token_logprobs
+from openrlhf_lapo.training.plan import Pack
+from openrlhf_lapo.training.upstream import Actor
+
+# Their logits are a plain product with the head's weight, and all their layers are causal attention.
+MODEL_TYPES = ("qwen2", "qwen3", "llama", "mistral")
+
+
+def check_supported(config: Any, context_tokens: int) -> None:
+    if config.model_type not in MODEL_TYPES:
+        raise InputError(f"the model is of type {config.model_type}. Use one of type {', '.join(MODEL_TYPES)}.")
+    window = getattr(config, "sliding_window", None)
+    if window and window < context_tokens:
+        raise InputError(
+            f"the model attends to a sliding window of {window} tokens, which the learner does not implement. "
+            f"Lower --data.max_len to {window}."
+        )
+
+
+class PackedBatch:
+    """A pack as tensors. `scored` holds the positions whose next token is a response's."""
+
+    def __init__(self, pack: Pack, device: str) -> None:
+        self.response_lengths = [sample.response_length for sample in pack]
+        self.boundaries = attention.Boundaries([len(sample.token_ids) for sample in pack], device)
+        self.token_ids = torch.from_numpy(np.concatenate([sample.token_ids for sample in pack])).to(device, torch.long)
+        is_response = np.concatenate([np.arange(len(sample.token_ids)) >= sample.prompt_length for sample in pack])
+        self.scored = torch.from_numpy(np.flatnonzero(is_response) - 1).to(device)
+
+
+class PackedActor(Actor):
+    def __init__(self, path: Path, dtype: torch.dtype, temperature: float, *, use_liger: bool = False) -> None:
+        loader = AutoModelForCausalLM
+        if use_liger:
+            from liger_kernel.transformers import AutoLigerKernelForCausalLM as loader
+        # Loaded here because `Actor` would run a model's remote code unasked.
+        model, report = loader.from_pretrained(
+            str(path), dtype=dtype, attn_implementation=attention.NAME, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{path} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model.")
+        # Replacing the two methods keeps the parameters' names, and the calls in which ZeRO-3 gathers them.
+        model.forward = MethodType(_model_forward, model)
+        model.lm_head.forward = MethodType(_head_forward, model.lm_head)
+        super().__init__(model, temperature=temperature)
+
+    def forward(self, batch: PackedBatch) -> Tensor:
+        """The log-probs of all response tokens, end to end."""
+        return self.model(batch, self.temperature)
+
+
+def _model_forward(model: Any, batch: PackedBatch, temperature: float) -> Tensor:
+    hidden = model.model(
+        input_ids=batch.token_ids[None],
+        position_ids=batch.boundaries.positions[None],
+        boundaries=batch.boundaries,
+        use_cache=False,
+    ).last_hidden_state[0]
+    return model.lm_head(hidden.index_select(0, batch.scored), batch.token_ids[batch.scored + 1], temperature)
+
+
+def _head_forward(head: Any, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return token_logprobs(hidden, head.weight, targets, temperature)

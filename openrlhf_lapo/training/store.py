@@ -1,0 +1,37 @@
+"""LAPO's table M(q) as a Ray actor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+
+from openrlhf_lapo.methods.base import Budget
+from openrlhf_lapo.methods.records import budget_summary
+
+
+class BudgetStore:
+    """Budgets by problem id."""
+
+    def __init__(self, budgets: Mapping[str, Budget]) -> None:
+        self._budgets = dict(budgets)
+
+    def lookup(self, ids: Sequence[str]) -> list[Budget | None]:
+        return [self._budgets.get(problem_id) for problem_id in ids]
+
+    def update(self, budgets: Mapping[str, Budget]) -> dict[str, float]:
+        """Returns a summary of the table as it now stands."""
+        self._budgets.update(budgets)
+        return budget_summary(self._budgets.values())
+
+    def snapshot(self) -> dict[str, Budget]:
+        return self._budgets
+
+
+@contextmanager
+def budget_store(budgets: Mapping[str, Budget]) -> Iterator[Any]:
+    actor = ray.remote(num_cpus=0)(BudgetStore).remote(budgets)
+    try:
+        yield actor
+    finally:
+        ray.kill(actor)
