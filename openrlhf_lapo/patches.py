@@ -72,6 +72,15 @@ def train_on_cpu() -> None:
     deepspeed.comm.all_gather_into_tensor = gather_and_wait
 
 
+def refresh_tied_head(model: Any) -> None:
+    """On CPUs vLLM multiplies by a repacked copy of the head, which reloading leaves stale when the head is tied.
+
+    On GPUs there is no copy, and this does nothing.
+    """
+    if model.config.tie_word_embeddings:
+        model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+
+
 @contextmanager
 def ray_without_api_server() -> Iterator[None]:
     """Ray's API server asks cloud metadata addresses, even with the dashboard and usage statistics off."""

@@ -1,22 +1,28 @@
 """Trains the demo's base model from scratch, by imitation of solutions that overthink."""
 
+import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm import tqdm
-from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer, get_wsd_schedule
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
 from openrlhf_lapo.demo.task import chains
 from openrlhf_lapo.methods.base import Budget
 from openrlhf_lapo.methods.lapo import Internalization
 from openrlhf_lapo.problems.prompts import PromptBuilder
 
-STEPS = 3000
+logger = logging.getLogger(__name__)
+
+TARGET = 0.8
+"""The share of new chains that the model has to work through without a slip."""
+MAX_STEPS = 4000
 BATCH_SIZE = 16
 LEARNING_RATE = 3e-3
 DECLARING_SHARE = 0.4
@@ -50,29 +56,53 @@ def make_model(tokenizer: Any) -> Qwen2ForCausalLM:
     return Qwen2ForCausalLM(config)
 
 
-def train_base_model(folder: Path, template: str, cap: int, seed: int, steps: int = STEPS) -> None:
+def train_base_model(folder: Path, template: str, cap: int, seed: int) -> None:
+    """Stops while accuracy still has room to move. How many steps that takes varies much with the seed."""
     torch.manual_seed(seed)
-    tokenizer = make_tokenizer()
-    model = make_model(tokenizer)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.98), fused=True)
-    schedule = get_wsd_schedule(optimizer, steps // 60, steps * 3 // 10, steps, decay_type="linear")
-    batches = islice(_batches(tokenizer, template, cap, random.Random(f"base {seed}")), steps)
-    for ids, labels in tqdm(batches, "Teaching a new model to overthink", steps, mininterval=5):
+    rng, tokenizer = random.Random(f"base {seed}"), make_tokenizer()
+    builder, model = PromptBuilder(tokenizer, template), make_model(tokenizer)
+    # A moving average does what a decaying learning rate would, without knowing the last step in advance.
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.98))
+    # With Muon on the layers' matrices, arithmetic comes in about a third of Adam's steps.
+    matrices = {name: p for name, p in model.named_parameters() if p.ndim == 2 and ".layers." in name}
+    others = [parameter for name, parameter in model.named_parameters() if name not in matrices]
+    optimizers = [
+        torch.optim.Muon(list(matrices.values()), LEARNING_RATE, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, LEARNING_RATE, betas=(0.9, 0.98), fused=True),
+    ]
+    checks = list(islice(chains(rng, held_out=False), 400))
+    check = _tensors(
+        builder.encode([builder.text(chain.question) for chain in checks]),
+        builder.encode([chain.working for chain in checks]),
+    )
+    batches = islice(_batches(builder, tokenizer.eos_token, cap, rng), MAX_STEPS)
+    for step, (ids, labels) in enumerate(batches, start=1):
         # A fixed divisor weighs all tokens alike, though batches differ in length.
         model(ids, labels=labels, use_cache=False, num_items_in_batch=50 * BATCH_SIZE).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+        average.update_parameters(model)
+        if step % 25 == 0:
+            share = _share_without_a_slip(average, *check)
+            if step % 250 == 0 or share >= TARGET:
+                logger.info(f"Teaching a new model to overthink: step {step}, {share:.0%} of {TARGET:.0%} correct")
+            if share >= TARGET:
+                break
+    average.module.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def _batches(
-    tokenizer: Any, template: str, cap: int, rng: random.Random
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+@torch.no_grad()
+def _share_without_a_slip(model: torch.nn.Module, ids: Tensor, labels: Tensor) -> float:
+    guesses, wanted = model(ids, use_cache=False).logits[:, :-1].argmax(-1), labels[:, 1:]
+    return ((guesses == wanted) | (wanted == _IGNORED)).all(1).float().mean().item()
+
+
+def _batches(builder: PromptBuilder, end: str, cap: int, rng: random.Random) -> Iterator[tuple[Tensor, Tensor]]:
     """Like a real base model, this one can read past a declaration. Its number is random, and so means nothing."""
-    builder, stream = PromptBuilder(tokenizer, template), chains(rng, held_out=False)
+    stream = chains(rng, held_out=False)
     methods = [Internalization(guidance=guidance) for guidance in ("exact", "exact", "range", "outside")]
     while True:
         prompts, solutions = [], []
@@ -80,15 +110,18 @@ def _batches(
             budget = Budget(rng.randint(10, cap), solved=True, lengths=(rng.randint(10, cap), rng.randint(10, cap)))
             declaration = rng.choice(methods).declaration(budget, cap) if rng.random() < DECLARING_SHARE else None
             prompts.append(builder.text(chain.question, declaration))
-            solutions.append(chain.solution(rng) + tokenizer.eos_token)
+            solutions.append(chain.solution(rng) + end)
         # Batches of like lengths waste little on padding.
-        pairs = sorted(
-            zip(builder.encode(prompts), builder.encode(solutions), strict=True), key=lambda p: len(p[0] + p[1])
-        )
-        starts = list(range(0, len(pairs), BATCH_SIZE))
-        rng.shuffle(starts)
-        for start in starts:
-            batch = pairs[start : start + BATCH_SIZE]
-            ids = [torch.tensor(prompt + solution) for prompt, solution in batch]
-            labels = [torch.tensor([_IGNORED] * len(prompt) + solution) for prompt, solution in batch]
-            yield pad_sequence(ids, batch_first=True), pad_sequence(labels, batch_first=True, padding_value=_IGNORED)
+        pairs = zip(builder.encode(prompts), builder.encode(solutions), strict=True)
+        ordered = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
+        batches = [ordered[start : start + BATCH_SIZE] for start in range(0, len(ordered), BATCH_SIZE)]
+        rng.shuffle(batches)
+        for batch in batches:
+            yield _tensors(*zip(*batch, strict=True))
+
+
+def _tensors(prompts: Sequence[list[int]], solutions: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+    pairs = list(zip(prompts, solutions, strict=True))
+    ids = [torch.tensor(prompt + solution) for prompt, solution in pairs]
+    labels = [torch.tensor([_IGNORED] * len(prompt) + solution) for prompt, solution in pairs]
+    return pad_sequence(ids, batch_first=True), pad_sequence(labels, batch_first=True, padding_value=_IGNORED)

@@ -15,7 +15,7 @@ MAX_RECHECKS = 5
 
 @dataclass(frozen=True)
 class Chain:
-    """Its running total stays between 0 and 99."""
+    """Such as `47+5-18`. The running total stays between 0 and 99."""
 
     start: int
     terms: tuple[int, ...]
@@ -32,16 +32,20 @@ class Chain:
     def problem(self) -> Problem:
         return Problem(problem_id(self.question), self.question, str(self.answer))
 
-    def solution(self, rng: random.Random) -> str:
-        """What follows `<think>`. Each "Wait" repeats the whole working and adds nothing."""
-        working, total = str(self.start), self.start
+    @property
+    def working(self) -> str:
+        text, total = f"\n{self.start}", self.start
         for term in self.terms:
             total += term
-            working += f"{term:+}={total}"
+            text += f"{term:+}={total}"
+        return text
+
+    def solution(self, rng: random.Random) -> str:
+        """What follows `<think>`. Each "Wait" repeats the whole working and adds nothing."""
         rechecks = 0
         while rechecks < MAX_RECHECKS and rng.random() < RECHECK_CHANCE:
             rechecks += 1
-        return f"\n{working}" + f" Wait{working}" * rechecks + f"</think>\\boxed{{{total}}}"
+        return " Wait".join([self.working] * (1 + rechecks)) + f"</think>\\boxed{{{self.answer}}}"
 
 
 def chains(rng: random.Random, *, held_out: bool) -> Iterator[Chain]:

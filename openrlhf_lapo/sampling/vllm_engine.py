@@ -1,5 +1,6 @@
 """Samples with one vLLM engine (0.26 to 0.29) that lives in the calling process."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from openrlhf_lapo import patches
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Request, Rollout, Weights
 
@@ -41,12 +43,12 @@ def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
     arguments = {
         "model": str(config.model_path),
         "dtype": DTYPES[config.dtype],
-        "skip_tokenizer_init": True,
         # Otherwise the model's own temperature, top-p, top-k and penalties become the defaults.
         "generation_config": "vllm",
         "max_model_len": config.max_prompt_tokens + config.max_new_tokens,
         "max_num_seqs": config.max_num_seqs,
         "enable_prefix_caching": True,
+        "use_tqdm_on_load": False,
         # The learner's log-probs are those after temperature.
         "logprobs_mode": "raw_logprobs" if config.temperature == 1 else "processed_logprobs",
     }
@@ -77,6 +79,8 @@ class VllmEngine:
             ) from None
         self._config = config
         self._llm = vllm.LLM(**engine_arguments(config, device))
+        # Each reload would warn about the layers that have nothing to load, such as the rotary embedding.
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -87,7 +91,8 @@ class VllmEngine:
         for request in requests[:1]:
             torch.manual_seed(request.seed)
             np.random.seed(request.seed % 2**32)
-        for position, request in enumerate(requests):
+        prompts = engine.renderer.render_cmpl([{"prompt_token_ids": request.prompt_ids} for request in requests])
+        for position, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
             parameters = SamplingParams(
                 temperature=config.temperature,
                 top_p=config.top_p,
@@ -97,7 +102,7 @@ class VllmEngine:
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            engine.add_request(str(position), {"prompt_token_ids": request.prompt_ids}, parameters)
+            engine.add_request(str(position), prompt, parameters)
         while engine.has_unfinished_requests():
             for output in engine.step():
                 ids, steps = output.outputs[0].token_ids, output.outputs[0].logprobs
@@ -112,6 +117,7 @@ class VllmEngine:
     def wake(self, weights: Weights) -> None:
         self._llm.wake_up(tags=["weights"])
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        self._llm.apply_model(patches.refresh_tied_head)
         torch.cuda.empty_cache()
         self._llm.wake_up(tags=["kv_cache"])
         self._llm.reset_prefix_cache()

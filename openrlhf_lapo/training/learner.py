@@ -5,6 +5,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from openrlhf_lapo import patches
 from openrlhf_lapo.cluster import enter_slot
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.models import TokenizerFiles
@@ -21,9 +23,11 @@ from openrlhf_lapo.sampling.base import DTYPES, Weights
 from openrlhf_lapo.settings import Settings
 from openrlhf_lapo.training.plan import Pack, RankWork, Sample, Update
 from openrlhf_lapo.training.policy import PackedActor, PackedBatch
-from openrlhf_lapo.training.strategy import TIMEOUT, Strategy
+from openrlhf_lapo.training.strategy import Strategy
 from openrlhf_lapo.training.upstream import BaseModelActor, PolicyLoss, aggregate_loss, compute_approx_kl
 
+# Long enough for a checkpoint on a slow file system. A rank that dies is noticed at once, through Ray.
+_TIMEOUT = timedelta(minutes=30)
 # Run with weight 0 in place of an empty pack.
 _FILLER = [Sample(np.zeros(2, dtype=np.int32), prompt_length=1, advantage=0.0)]
 
@@ -35,19 +39,30 @@ class Learner(BaseModelActor):
         self._listener = socket.create_server((self._master_addr, 0), family=family)
         return self._listener.getsockname()[1]
 
-    def init_model_from_pretrained(self, settings: Settings, path: Path, device: str, total_updates: int) -> None:
-        enter_slot("learner", self._rank, device, [path, Path(settings.run_dir)])
+    def join(self, device: str, paths: list[Path]) -> None:
+        """Starts the process group. `paths` are those that this rank's node has to see."""
+        enter_slot("learner", self._rank, device, paths)
         for logger in (logging.getLogger(), deepspeed.utils.logger):
             logger.setLevel(logging.WARNING)
-        self.settings, self.device, self._source = settings, device, path
-        is_master = self._rank == 0
-        listener = self._listener.detach() if is_master else None
+        self.device = device
+        if device == "cpu":
+            patches.train_on_cpu()
+            backend, device_id = "gloo", None
+        else:
+            # Ray shows each rank only its own GPU.
+            backend, device_id = "nccl", torch.device("cuda", 0)
+            torch.cuda.set_device(device_id)
+        rank, size = self._rank, self._world_size
+        listener = self._listener.detach() if rank == 0 else None
         store = dist.TCPStore(
-            self._master_addr, self._master_port, self._world_size, is_master, TIMEOUT, master_listen_fd=listener
+            self._master_addr, self._master_port, size, rank == 0, _TIMEOUT, master_listen_fd=listener
         )
-        self.strategy = Strategy(settings, device, self._world_size)
-        self.strategy.setup_distributed(store, self._rank)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT, device_id=device_id)
+        deepspeed.init_distributed(backend, timeout=_TIMEOUT)
 
+    def init_model_from_pretrained(self, settings: Settings, path: Path, total_updates: int) -> None:
+        self.settings, self._source = settings, path
+        self.strategy = Strategy(settings, self._world_size)
         actor = settings.actor
         policy = self._load(path).train()
         if actor.gradient_checkpointing_enable:

@@ -19,16 +19,17 @@ logger = logging.getLogger(__name__)
 
 class Learners(RayActorGroup):
     def __init__(self, slots: Slots) -> None:
-        """Starts the processes. They take no memory to speak of until `load`."""
+        """Starts the processes. They take no memory to speak of until `join`."""
         super().__init__(1, slots.count, slots.remote(Learner), slots.group, num_gpus_per_actor=slots.gpu_share)
         self.actors = self._actor_handlers
         self._device = slots.device
 
+    def join(self, shared_paths: list[Path]) -> None:
+        get(self.async_run_method("join", self._device, shared_paths))
+
     def load(self, settings: Settings, model_path: Path, total_steps: int) -> None:
-        # Workers on a cluster have another working directory.
-        self._settings = settings.model_copy(update={"run_dir": str(Path(settings.run_dir).resolve())})
-        total_updates = total_steps * settings.updates_per_step
-        get(self.async_init_model_from_pretrained(self._settings, model_path, self._device, total_updates))
+        self._settings = settings
+        get(self.async_init_model_from_pretrained(settings, model_path, total_steps * settings.updates_per_step))
 
     def learn(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Updates the policy on `samples`, in their order, and returns the step's metrics."""

@@ -129,6 +129,7 @@ class Trainer:
         learners = Learners(slots)
         # An engine measures free memory as it starts, so the learner loads only once the engines are asleep.
         pool.sleep()
+        learners.join([inputs.model.path, run.config_file])
         learners.load(settings, inputs.model.path, total_steps)
         if checkpoint:
             learners.restore(checkpoint.state_folder)

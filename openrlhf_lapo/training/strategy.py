@@ -1,44 +1,23 @@
 """OpenRLHF's `DeepspeedStrategy`, for either device and any number of ranks."""
 
-from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
-import deepspeed
-import torch
-import torch.distributed as dist
-
-from openrlhf_lapo import patches
 from openrlhf_lapo.settings import Settings
 from openrlhf_lapo.training.upstream import DeepspeedStrategy
 
-# Long enough for a checkpoint on a slow file system. A rank that dies is noticed at once, through Ray.
-TIMEOUT = timedelta(minutes=30)
-
 
 class Strategy(DeepspeedStrategy):
-    def __init__(self, settings: Settings, device: str, world_size: int) -> None:
+    """For a process group that has already started: `setup_distributed` knows only CUDA."""
+
+    def __init__(self, settings: Settings, world_size: int) -> None:
         # The plan decides the batches, so DeepSpeed sees one micro-batch on each rank and no accumulation.
         args = SimpleNamespace(
             ds=SimpleNamespace(**settings.ds.model_dump(), tensor_parallel_size=1),
             train=SimpleNamespace(dynamic_batch_enable=True),
         )
         super().__init__(settings.train.seed, train_batch_size=world_size, zero_stage=settings.ds.zero_stage, args=args)
-        self.device = device
         self.world_size = world_size
-
-    def setup_distributed(self, store: dist.Store, rank: int) -> None:
-        if self.device == "cpu":
-            patches.train_on_cpu()
-            backend, device_id = "gloo", None
-        else:
-            # Ray shows each rank only its own GPU.
-            backend, device_id = "nccl", torch.device("cuda", 0)
-            torch.cuda.set_device(device_id)
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=self.world_size, timeout=TIMEOUT, device_id=device_id
-        )
-        deepspeed.init_distributed(backend, timeout=TIMEOUT)
 
     def get_ds_train_config(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         config = super().get_ds_train_config(*args, **kwargs)

@@ -1,0 +1,141 @@
+"""Stock OpenRLHF's update, to be run inside a learner's process. Only its calls to CUDA are answered for it."""
+
+import copy
+from types import SimpleNamespace as Names
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from openrlhf_lapo.patches import stand_ins_for_missing_packages
+from openrlhf_lapo.sampling.base import DTYPES
+
+MICRO_BATCH = 2
+
+
+class Cpu(str):
+    def __format__(self, spec):
+        return "0"  # OpenRLHF's replay buffer builds f"cuda:{current_device()}"
+
+
+def optimizer_state(engine):
+    """The fp32 weights, and Adam's first moment. With beta1 = 0, that is the last gradient as Adam received it."""
+    if engine.zero_optimization_stage() == 2:
+        # DeepSpeed links the moments for `safe_get` when only the first parameter group has them.
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
+    parameters = list(engine.module.parameters())
+    weights = torch.cat([safe_get_full_fp32_param(parameter).flatten() for parameter in parameters])
+    moment = torch.cat([safe_get_full_optimizer_state(parameter, "exp_avg").flatten() for parameter in parameters])
+    return weights.numpy(), moment.numpy()
+
+
+def stock_updates(_, settings, model_path, reference_path, samples):
+    with stand_ins_for_missing_packages():
+        from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
+    from openrlhf.models import Actor
+    from openrlhf.utils import get_strategy
+    from openrlhf.utils.deepspeed import deepspeed as strategy_module
+
+    def load(path):
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=DTYPES[settings.ds.param_dtype])
+        actor = Actor(model, temperature=settings.rollout.temperature)
+        actor.packing_samples = False
+        return actor
+
+    def torch_adam(**options):
+        options["optim_config"]["params"]["torch_adam"] = True
+        return train_config(**options)
+
+    train_config, mesh = strategy_module.get_train_ds_config, strategy_module.init_device_mesh
+    with (
+        mock.patch.multiple(
+            torch.cuda, current_device=lambda: Cpu("cpu"), set_device=mock.DEFAULT, synchronize=mock.DEFAULT
+        ),
+        mock.patch.multiple(
+            strategy_module, get_train_ds_config=torch_adam, init_device_mesh=lambda _, *a, **k: mesh("cpu", *a, **k)
+        ),
+        mock.patch("openrlhf.trainer.ray.ppo_actor.tqdm", Quiet),
+    ):
+        size, rank, ranks = settings.train.batch_size, dist.get_rank(), dist.get_world_size()
+        batches = [samples[start : start + size][rank::ranks] for start in range(0, len(samples), size)]
+        policy, reference = load(model_path), load(reference_path)
+        experiences = [experience(batch, copy.deepcopy(policy), reference, settings) for batch in batches]
+        experiences *= settings.train.max_epochs
+        strategy = get_strategy(arguments(settings))
+        strategy.setup_distributed()
+        optimizer = settings.actor.model_dump() | {"optim": "adam", "scheduler_steps": len(experiences)}
+        policy, optimizer, scheduler = strategy.prepare((policy, optimizer))
+        trainer = ActorPPOTrainer(
+            strategy,
+            policy,
+            None,
+            optimizer,
+            scheduler,
+            micro_train_batch_size=MICRO_BATCH,
+            dataloader_pin_memory=False,
+        )
+        for batch in experiences:
+            trainer.replay_buffer.append(copy.deepcopy(batch))
+            trainer.ppo_train(settings.algo.kl.init_coef)
+            trainer.replay_buffer.clear()
+        return optimizer_state(policy.model)
+
+
+class Quiet(list):
+    def __init__(self, items, **_):
+        super().__init__(items)
+
+    def set_postfix(self, _):
+        pass
+
+
+@torch.no_grad()
+def experience(samples, policy, reference, settings):
+    from openrlhf.models.utils import compute_approx_kl, compute_reward
+    from openrlhf.trainer.ppo_utils.experience import Experience
+
+    def padded(rows):
+        return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True)
+
+    ids = padded([sample.token_ids for sample in samples])
+    seen = padded([[1] * len(sample.token_ids) for sample in samples])
+    actions = padded([[0] * (sample.prompt_length - 1) + [1] * sample.response_length for sample in samples]).bool()
+    old, base = policy(ids, actions, seen), reference(ids, actions, seen)
+    kl = settings.algo.kl
+    penalty = compute_approx_kl(old, base, kl_estimator=kl.estimator) * (not kl.use_loss)
+    rewards = compute_reward(torch.tensor([sample.advantage for sample in samples]), kl.init_coef, penalty, actions)
+    returns = (rewards * actions).flip(1).cumsum(1).flip(1)
+    return Experience(ids, seen, actions, action_log_probs=old, base_action_log_probs=base, advantages=returns)
+
+
+def arguments(settings):
+    clip = settings.actor.eps_clip_low_high or (settings.actor.eps_clip,) * 2
+    correction = {"level": "off", "mode": "mask", "gating": "ratio", "threshold": (0.5, 5.0)}
+    return Names(
+        local_rank=-1,
+        ds=Names(**settings.ds.model_dump(), tensor_parallel_size=1, packing_samples=False),
+        train=Names(
+            batch_size=settings.train.batch_size,
+            micro_batch_size=MICRO_BATCH,
+            max_epochs=1,
+            dynamic_batch_enable=False,
+            colocate_all=False,
+        ),
+        actor=Names(
+            eps_clip_low_high=clip,
+            dual_clip=None,
+            loss_agg_mode="token-mean",
+            policy_loss_type="ppo",
+            aux_loss_coef=0,
+            entropy_coef=None,
+        ),
+        algo=Names(
+            kl=Names(**settings.algo.kl.model_dump(), unbiased_gradient=False),
+            advantage=Names(**{f"is_correction_{name}": value for name, value in correction.items()}),
+        ),
+        vllm=Names(),
+    )

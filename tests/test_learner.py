@@ -1,0 +1,179 @@
+"""The learner's ranks, as Ray actors under DeepSpeed, against stock OpenRLHF in the same processes."""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import ray
+import stock
+import torch
+from toy_task import random_model
+from transformers import AutoModelForCausalLM
+
+from openrlhf_lapo.cluster import reserve
+from openrlhf_lapo.errors import RunError
+from openrlhf_lapo.recipes import load_settings
+from openrlhf_lapo.training.learners import Learners
+from openrlhf_lapo.training.plan import Sample
+
+# Ray's workers cannot import test modules.
+ray.cloudpickle.register_pickle_by_value(stock)
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+both_zero_stages = pytest.mark.parametrize("zero", [2, 3])
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A policy, a reference near it, and a policy with a tied head."""
+    folder = tmp_path_factory.mktemp("models")
+    model = random_model(folder / "policy", initializer_range=0.04)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    model.save_pretrained(folder / "reference")
+    random_model(folder / "tied", tie_word_embeddings=True)
+    return folder
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 rank", "2 ranks"])
+def learners(request, cluster):
+    with reserve(request.param, cpu_only=True) as slots:
+        group = Learners(slots)
+        group.join([])
+        yield group
+
+
+def on_ranks(learners, function, *arguments):
+    return ray.get([actor.__ray_call__.remote(function, *arguments) for actor in learners.actors])[0]
+
+
+def make_samples(count, seed=0):
+    """Skewed lengths, and every fourth advantage 0."""
+    rng = np.random.default_rng(seed)
+    lengths = [(int(rng.integers(1, 12)), int(rng.choice([1, 4, 9, 20, 90]))) for _ in range(count)]
+    return [
+        Sample(rng.integers(320, size=prompt + response, dtype=np.int32), prompt, float(rng.normal()) * (i % 4 > 0))
+        for i, (prompt, response) in enumerate(lengths)
+    ]
+
+
+def configure(zero, more=None):
+    # The KL weight is large enough for a wrong KL term to show.
+    values = {"ds.zero_stage": zero, "train.batch_size": 16, "actor.adam.betas": [0, 0.95], "algo.kl.init_coef": 0.5}
+    return load_settings("lapo_stage1", values | {"actor.lr_scheduler": "constant"} | (more or {}))
+
+
+def load(learners, settings, models):
+    def use_reference(learner, path):
+        learner.reference = learner.strategy.prepare(learner._load(path)).eval()
+
+    learners.load(settings, models / "policy", 1)
+    on_ranks(learners, use_reference, models / "reference")
+
+
+def state(learners):
+    return on_ranks(learners, lambda learner: stock.optimizer_state(learner.policy.model))
+
+
+def distance(ours, theirs):
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+@both_zero_stages
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.01), ("fp32", 1e-5)])
+def test_one_update_equals_stock_openrlhf_however_it_is_packed(learners, models, zero, dtype, tolerance):
+    samples, common = make_samples(16), {"ds.param_dtype": dtype, "actor.max_norm": 0}
+    paths = models / "policy", models / "reference"
+    _, expected = on_ranks(learners, stock.stock_updates, configure(zero, common), *paths, samples)
+    for tokens_in_a_pack in (10_000, 150, 1):
+        load(learners, configure(zero, common | {"train.max_tokens_per_gpu": tokens_in_a_pack}), models)
+        learners.learn(samples)
+        error = distance(state(learners)[1], expected)
+        print(f"{len(learners.actors)} ranks, ZeRO-{zero}, {dtype}, packs of {tokens_in_a_pack}: {error:.2e}")
+        assert error < tolerance
+
+
+@both_zero_stages
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"actor.max_norm": 0.1, "actor.gradient_checkpointing_enable": True},
+        {"algo.kl.use_loss": False, "algo.kl.estimator": "k1", "algo.kl.init_coef": 0.05},
+        {"train.max_epochs": 2, "rollout.temperature": 0.7, "actor.eps_clip_low_high": [0.1, 0.28]},
+    ],
+    ids=["clipped norm", "KL in the reward", "two epochs"],
+)
+def test_a_step_of_several_updates_ends_at_stock_openrlhfs_weights(learners, models, zero, more):
+    """Stock OpenRLHF scores every sample beforehand, and we only those that need it."""
+    samples = make_samples(48)
+    sizes = {"rollout.batch_size": 6, "train.max_tokens_per_gpu": 150}
+    schedule = {"actor.adam.lr": 3e-3, "actor.adam.eps": 1e-5, "actor.lr_scheduler": "cosine_with_min_lr"}
+    settings = configure(zero, {"ds.param_dtype": "fp32"} | sizes | schedule | more)
+    expected, _ = on_ranks(learners, stock.stock_updates, settings, models / "policy", models / "reference", samples)
+    load(learners, settings, models)
+    metrics = learners.learn(samples)
+    start = torch.nn.utils.parameters_to_vector(AutoModelForCausalLM.from_pretrained(models / "policy").parameters())
+    assert metrics["clip_share"] > 0
+    assert distance(state(learners)[0] - start.detach().numpy(), expected - start.detach().numpy()) < 1e-3
+
+
+@both_zero_stages
+def test_ranks_finish_a_short_last_batch_and_a_batch_of_ties(learners, models, zero):
+    load(learners, configure(zero, {"train.max_tokens_per_gpu": 100}), models)
+    assert learners.learn(make_samples(17))["updates"] == 2
+    tied = learners.learn([replace(sample, advantage=0.0) for sample in make_samples(19)])
+    assert (tied["updates"], tied["policy_loss"]) == (2, 0)
+    assert tied["grad_norm"] > 0, "tied groups keep their KL term"
+
+
+@both_zero_stages
+def test_a_gradient_that_is_not_finite_changes_nothing(learners, models, zero):
+    settings = configure(zero, {"actor.adam.lr": 1e-3, "train.max_tokens_per_gpu": 150, "ds.param_dtype": "fp32"})
+    good, bad = make_samples(16), make_samples(16, seed=1)
+    bad[3] = replace(bad[3], advantage=float("nan"))
+    load(learners, settings, models)
+    learners.learn(good)
+    expected = state(learners)
+
+    load(learners, settings, models)
+    metrics = learners.learn(bad + good)
+    assert (metrics["updates"], metrics["skipped_updates"]) == (1, 1)
+    with pytest.raises(RunError, match="finite gradient"):
+        learners.learn(bad)
+    for ours, theirs in zip(state(learners), expected, strict=True):
+        assert distance(ours, theirs) < 1e-5
+
+
+@both_zero_stages
+@pytest.mark.parametrize("name", ["policy", "tied"])
+def test_the_export_and_the_restored_learner_equal_the_trained_one(learners, models, tmp_path, zero, name):
+    settings = configure(zero, {"actor.adam.lr": 1e-2, "actor.lr_scheduler": "linear", "actor.lr_warmup_ratio": 0})
+    learners.load(settings, models / name, 1)
+    learners.learn(make_samples(16))
+    learners.save(tmp_path / "state", tmp_path / "model")
+
+    synced = AutoModelForCausalLM.from_pretrained(models / name, dtype=torch.bfloat16)
+    ids = torch.arange(30)[None]
+    before = synced(ids).logits
+    for key, weight in ray.get(learners.export_weights()):
+        synced.get_parameter(key).data.copy_(weight)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert exported.dtype == torch.bfloat16
+    assert torch.equal(exported(ids).logits, synced(ids).logits)
+    assert not torch.allclose(exported(ids).logits, before, atol=0.1)
+
+    learners.learn(make_samples(16, seed=1))
+    unbroken = state(learners)
+    learners.load(settings, models / name, 1)
+    learners.restore(tmp_path / "state")
+    learners.learn(make_samples(16, seed=1))
+    assert all(np.array_equal(*pair) for pair in zip(state(learners), unbroken, strict=True))
+
+
+def test_rotary_frequencies_stay_in_fp32(learners, models):
+    """In bf16 they would put a position near 4,096 several radians away from vLLM's."""
+    for zero in (2, 3):
+        learners.load(configure(zero), models / "policy", 1)
+        dtypes = on_ranks(learners, lambda rank: {b.dtype for m in (rank.policy, rank.reference) for b in m.buffers()})
+        assert dtypes == {torch.float32}

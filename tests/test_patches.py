@@ -1,0 +1,84 @@
+"""Each test fails once its patch in openrlhf_lapo/patches.py is no longer needed. Remove both then."""
+
+import ast
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from toy_task import plain_logprobs, random_model
+
+from openrlhf_lapo import patches
+from openrlhf_lapo.training import upstream
+
+
+def source(package, path):
+    return Path(*importlib.util.find_spec(package).submodule_search_locations, path).read_text()
+
+
+def top_level_imports(package, path):
+    body = ast.parse(source(package, path)).body
+    return {node.module: [name.name for name in node.names] for node in body if isinstance(node, ast.ImportFrom)}
+
+
+def test_openrlhf_still_imports_flash_attn_and_vllm_unconditionally():
+    imports = top_level_imports("openrlhf", "models/ring_attn_utils.py")
+    imports |= top_level_imports("openrlhf", "trainer/ray/vllm_engine.py")
+    for modules in patches._STAND_INS.values():
+        assert modules.items() <= imports.items()
+
+
+def test_no_stand_in_outlives_the_import():
+    for package in patches._STAND_INS:
+        assert package not in sys.modules or sys.modules[package].__spec__ is not None
+
+
+def test_openrlhf_still_synchronises_cuda_when_it_saves():
+    barrier = sys.modules[upstream.DeepspeedStrategy.__module__].torch_dist_barrier_and_cuda_sync
+    with mock.patch("torch.distributed.barrier"), mock.patch("torch.cuda.synchronize") as synchronize:
+        barrier()
+    synchronize.assert_called_once()
+
+
+def test_deepspeed_still_builds_its_shared_memory_operator_when_it_starts():
+    from deepspeed.comm.torch import TorchBackend, build_shm_op
+
+    assert "self.shm_comm_op = build_shm_op()" in inspect.getsource(TorchBackend.__init__)
+    assert "__compatible_ops__.get(builder.NAME" in inspect.getsource(build_shm_op)
+
+
+def test_zero_3_still_waits_for_only_its_last_gather():
+    assert "launch_handles[-1].wait()" in source("deepspeed", "runtime/zero/partition_parameters.py")
+
+
+def test_rays_api_server_still_asks_for_cloud_metadata_with_statistics_off():
+    """Read from the source: running it would make the request."""
+    tree = ast.parse(source("ray", "dashboard/modules/usage_stats/usage_stats_head.py"))
+    (run,) = [node for node in ast.walk(tree) if isinstance(node, ast.AsyncFunctionDef) and node.name == "run"]
+    text = ast.unparse(run)
+    assert text.index("get_cluster_config_to_report") < text.index("usage_stats_enabled")
+
+
+def test_ray_still_decides_at_import_to_leave_loopback():
+    assert "if not ray_constants.ENABLE_RAY_CLUSTER:" in source("ray", "_private/services.py")
+    assert "\nENABLE_RAY_CLUSTER = env_bool(" in source("ray", "_private/ray_constants.py")
+
+
+@pytest.mark.vllm
+def test_vllm_still_keeps_a_stale_tied_head_on_cpu(cluster, tmp_path):
+    import ray
+    from test_sampling import engine_config, pool_of, sample
+
+    from openrlhf_lapo.sampling.base import Weights
+
+    random_model(tmp_path / "old", 0, tie_word_embeddings=True)
+    new = random_model(tmp_path / "new", 1, tie_word_embeddings=True)
+    with pool_of("vllm", engine_config(tmp_path / "old")) as pool:
+        pool.sleep()
+        ray.get(pool.actors[0].__ray_call__.remote(lambda _: setattr(patches, "refresh_tied_head", id)))
+        pool.wake(ray.put(Weights((name, weight.to(torch.bfloat16)) for name, weight in new.named_parameters())))
+        (rollout,) = sample(pool, [[5, 6, 7]])
+    assert abs(rollout.logprobs - plain_logprobs(new, [5, 6, 7], rollout.token_ids.tolist())).mean() > 0.3

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from toy_task import plain_logprobs, random_model
+from transformers import AutoConfig
+
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.training import attention, logprobs
+from openrlhf_lapo.training.plan import Sample
+from openrlhf_lapo.training.policy import MODEL_TYPES, PackedActor, PackedBatch, check_supported
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_packed_logprobs_equal_those_of_each_sequence_alone(tmp_path, model_type):
+    plain = random_model(tmp_path, model_type=model_type)
+    rng = np.random.default_rng(0)
+    pack = [
+        Sample(rng.integers(320, size=size, dtype=np.int32), prompt, 0) for prompt, size in [(1, 2), (9, 70), (3, 8)]
+    ]
+    expected = [plain_logprobs(plain, *np.split(s.token_ids.astype(int), [s.prompt_length]), 0.7) for s in pack]
+    packed = PackedActor(tmp_path, torch.float32, 0.7)(PackedBatch(pack, "cpu"))
+    assert packed.tolist() == pytest.approx(np.concatenate(expected), abs=1e-4)
+
+
+def test_loss_falls_on_every_response_token_and_on_no_prompt_token():
+    batch = PackedBatch([Sample(np.array([1, 2, 3, 10, 11]), 3, 0), Sample(np.array([4, 5, 12]), 2, 0)], "cpu")
+    assert batch.token_ids[batch.scored + 1].tolist() == [10, 11, 12]
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_chunked_logprobs_match_plain_values_and_gradients_without_whole_logits(monkeypatch, temperature):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 16 * 500)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(301, 8, requires_grad=True), torch.randn(500, 8, requires_grad=True)
+    targets, upstream = torch.randint(500, (301,)), torch.randn(301)
+    plain = (hidden @ weight.T / temperature).log_softmax(-1)[range(301), targets]
+    expected = torch.autograd.grad(plain, (hidden, weight), upstream)
+
+    saved = []
+    with (
+        LargestTensor() as largest,
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        chunked = logprobs.token_logprobs(hidden, weight, targets, temperature)
+        gradients = torch.autograd.grad(chunked, (hidden, weight), upstream)
+    torch.testing.assert_close((chunked, *gradients), (plain, *expected), atol=1e-4, rtol=1e-4)
+    assert largest.size == 16 * 500
+    assert sum(tensor.numel() for tensor in saved) == hidden.numel() + weight.numel() + 301
+
+
+def attention_inputs(device):
+    shapes = [(700, 12, 128), (700, 2, 128), (700, 2, 128)]
+    states = [torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    return states, attention.Boundaries([1, 500, 199], device)
+
+
+def test_the_flash_call_fits_pytorchs_operator_and_has_a_gradient():
+    """The meta device checks the signature, the shapes and autograd, but runs no kernel."""
+    states, boundaries = attention_inputs("meta")
+    output = attention.flash(*states, boundaries, 0.1)
+    assert output.shape == states[0].shape
+    assert [g.shape for g in torch.autograd.grad(output.sum(), states)] == [state.shape for state in states]
+    assert attention.Boundaries([1, 500, 199], "cpu").cumulative.tolist() == [0, 1, 501, 700]
+    assert boundaries.cumulative.dtype == torch.int32
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_flash_attention_equals_padded_attention():
+    states, boundaries = attention_inputs("cuda")
+    upstream, results = torch.randn_like(states[0]), []
+    for attend in (attention.flash, attention.padded):
+        output = attend(*states, boundaries, 0.1)
+        results.append([output, *torch.autograd.grad(output, states, upstream)])
+    for ours, plain in zip(*results, strict=True):
+        assert (ours - plain).float().norm() < 0.02 * plain.float().norm()
+
+
+def test_models_that_the_learner_would_get_wrong_are_refused():
+    with pytest.raises(InputError, match="type gemma2"):
+        check_supported(AutoConfig.for_model("gemma2"), 100)
+    check_supported(AutoConfig.for_model("mistral", sliding_window=4096), 4096)
+    with pytest.raises(InputError, match="sliding window"):
+        check_supported(AutoConfig.for_model("mistral", sliding_window=4096), 5120)

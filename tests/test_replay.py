@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from openrlhf_lapo.cli.main import main
+
+LINE = {
+    "id": "q7",
+    "lengths": [812, 1430],
+    "channels": {"correct": [1, 0], "length": [0, 3]},
+    "budget": {"n": 900, "solved": True},
+}
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def run(lines, *words):
+        (tmp_path / "groups.jsonl").write_text("\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
+        status = main(["replay", str(tmp_path / "groups.jsonl"), *words])
+        out, err = capsys.readouterr()
+        return [json.loads(line) for line in out.splitlines()] if status == 0 else (status, out, err)
+
+    return run
+
+
+def test_each_group_gets_its_advantages_and_next_budget(replay):
+    unseen = {"id": "q8", "lengths": [5, 6], "channels": {"correct": [False, False]}}
+    assert replay([LINE, unseen], "--method", "lapo_i") == [
+        {"id": "q7", "advantages": pytest.approx([0.7071, -0.7071], abs=1e-4), "budget": {"n": 812, "solved": True}},
+        {"id": "q8", "advantages": [0, 0], "budget": {"n": 4096, "solved": False}},
+    ]
+
+
+def test_grpo_sums_all_channels_and_acc_only_reads_one(replay):
+    assert replay([LINE], "--method", "grpo")[0]["advantages"][0] < 0
+    assert replay([LINE], "--method", "acc_only")[0]["advantages"][0] > 0
+
+
+def test_constants_can_be_changed(replay):
+    line = {"id": "q", "lengths": [100, 200, 900], "channels": {"correct": [1, 1, 1]}}
+    result = replay([line], "--method", "lapo_d", "--method.alpha", "0", "--method.statistic", "mean")
+    assert result == [{"id": "q", "advantages": [0, 0, 0], "budget": {"n": 400, "solved": True}}]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lengths": [1]}, "1 lengths but 2 values"),
+        ({"lengths": [-1, 2]}, "lengths.0"),
+        ({"channels": {"right": [1, 0]}}, "a channel named 'correct'"),
+        ({"channels": {"correct": [0.5, 1]}}, "only 0 and 1"),
+        ({"channels": {"correct": [1, 0], "length": [float("nan"), 1]}}, "finite"),
+        ({"budget": {"n": 5}}, "budget.solved"),
+        ({"version": 2}, "version"),
+    ],
+)
+def test_a_bad_line_is_named_and_nothing_is_printed(replay, change, message):
+    status, out, err = replay([LINE, LINE | change], "--method", "lapo_d")
+    assert (status, out) == (2, "")
+    assert "line 2" in err
+    assert message in err

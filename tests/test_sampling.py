@@ -1,0 +1,123 @@
+"""Both engines, through the pool of Ray actors that training uses."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import ray
+import torch
+from toy_task import plain_logprobs, random_model
+from transformers import GenerationConfig
+
+from openrlhf_lapo.cluster import reserve
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.models import Model
+from openrlhf_lapo.sampling.base import EngineConfig, Request, Weights
+from openrlhf_lapo.sampling.pool import SamplerPool
+from openrlhf_lapo.sampling.transformers_engine import TransformersEngine, draw
+from openrlhf_lapo.sampling.vllm_engine import GIB, memory_share
+
+ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+# The long prompt fills several of vLLM's cache blocks, so a prefix cached under old weights would show.
+PROMPTS = [[5, 6, 7], [10 + i * 7 % 250 for i in range(400)]]
+
+
+def engine_config(path, **changes):
+    values = {
+        "model_path": path,
+        "dtype": "bf16",
+        "stop_ids": Model(path).stop_ids,
+        "max_prompt_tokens": 400,
+        "max_new_tokens": 12,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "max_num_seqs": 64,
+        "enforce_eager": True,
+        "gpu_memory_utilization": None,
+        "weight_bytes": 0,
+    }
+    return EngineConfig(**values | changes)
+
+
+@contextmanager
+def pool_of(kind, config, engines=1):
+    with reserve(engines, cpu_only=True) as slots:
+        yield SamplerPool(slots, kind, config)
+
+
+def sample(engine, prompts):
+    rollouts = dict(engine.generate([Request(prompt, seed, True) for seed, prompt in enumerate(prompts)]))
+    return [rollouts[index] for index in range(len(prompts))]
+
+
+def worst_gap(pool, model, temperature):
+    prompts = PROMPTS * 2
+    return max(
+        np.abs(rollout.logprobs - plain_logprobs(model, prompt, rollout.token_ids.tolist(), temperature)).mean()
+        for prompt, rollout in zip(prompts, sample(pool, prompts), strict=True)
+    )
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+@pytest.mark.parametrize(
+    ("model_type", "tied", "temperature"), [("qwen2", False, 1.0), ("qwen2", True, 0.7), ("llama", True, 1.0)]
+)
+def test_logprobs_follow_the_weights_through_sleep_and_wake(cluster, tmp_path, kind, model_type, tied, temperature):
+    models = [random_model(tmp_path / str(seed), seed, model_type, tie_word_embeddings=tied) for seed in range(3)]
+    with pool_of(kind, engine_config(tmp_path / "0", temperature=temperature)) as pool:
+        assert worst_gap(pool, models[0], temperature) < 0.03
+        for before, after in zip(models, models[1:], strict=False):
+            pool.sleep()
+            pool.wake(ray.put(Weights((name, weight.bfloat16()) for name, weight in after.named_parameters())))
+            assert worst_gap(pool, after, temperature) < 0.03
+            assert worst_gap(pool, before, temperature) > 0.3
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_sampling_is_independent_and_takes_only_stop_ids_from_the_generation_config(cluster, tmp_path, kind):
+    model = random_model(tmp_path)
+    stop_ids = list(range(0, 320, 16))
+    GenerationConfig(do_sample=True, temperature=0.1, top_p=0.3, top_k=2, eos_token_id=stop_ids).save_pretrained(
+        tmp_path
+    )
+    with pool_of(kind, engine_config(tmp_path), engines=2) as pool:
+        rollouts = sample(pool, PROMPTS[:1] * 600)
+
+    # Under the generation config's settings, the first token would nearly always be the likeliest.
+    with torch.no_grad():
+        logprobs = model(torch.tensor(PROMPTS[:1])).logits[0, -1].log_softmax(-1)
+    first = [int(rollout.token_ids[0]) for rollout in rollouts]
+    assert logprobs[first].mean() == pytest.approx((logprobs.exp() * logprobs).sum(), abs=0.15)
+    assert len(set(first)) > 150
+
+    long = [tuple(rollout.token_ids) for rollout in rollouts if len(rollout.token_ids) > 5]
+    assert len(set(long)) == len(long) > 300
+
+    # The stop token is counted, and a response that ends with it on the last allowed token is not truncated.
+    for rollout in rollouts:
+        assert not set(rollout.token_ids[:-1]) & set(stop_ids)
+        assert rollout.truncated == (rollout.token_ids[-1] not in stop_ids)
+        assert len(rollout.token_ids) == 12 or not rollout.truncated
+    assert {rollout.truncated for rollout in rollouts if len(rollout.token_ids) == 12} == {True, False}
+
+
+def test_a_transformers_sample_depends_on_its_seed_and_not_on_its_batch(tmp_path):
+    random_model(tmp_path)
+    results = [
+        sample(TransformersEngine(engine_config(tmp_path, dtype="fp32", max_num_seqs=size), "cpu"), PROMPTS * 3)
+        for size in (1, 4)
+    ]
+    assert [r.token_ids.tolist() for r in results[0]] == [r.token_ids.tolist() for r in results[1]]
+
+
+@pytest.mark.parametrize(("top_p", "expected"), [(1.0, [0.1, 0.6, 0.0, 0.3]), (0.8, [0.0, 2 / 3, 0.0, 1 / 3])])
+def test_draws_follow_the_nucleus(top_p, expected):
+    logits = 2 * torch.tensor([0.1, 0.6, 0.0, 0.3]).log().expand(3000, 4)
+    tokens, _ = draw(logits, torch.arange(3000) / 3000, temperature=2.0, top_p=top_p)
+    assert (tokens.bincount(minlength=4) / 3000).tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_engine_takes_what_the_learner_leaves_less_a_tenth():
+    assert memory_share(80 * GIB, 80 * GIB, 13 * GIB, 4 * GIB) == pytest.approx(0.7)
+    with pytest.raises(InputError, match="zero_stage 3"):
+        memory_share(80 * GIB, 80 * GIB, 60 * GIB, 15 * GIB)

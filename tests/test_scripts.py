@@ -1,0 +1,129 @@
+"""The shell scripts, as a user runs them: each starts or joins a Ray of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+import toy_task
+from processes import kill_when, sockets
+from test_sampling import engine_config, pool_of, sample
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from openrlhf_lapo.models import Model
+from openrlhf_lapo.training.run_folder import RunFolder
+
+SCRIPTS = Path(__file__).resolve().parents[1] / "train_scripts"
+# As in a user's shell, where nothing has yet put Ray on loopback.
+SET_BY_THE_PRODUCT = ("RAY_", "GLOO_", "NCCL_", "VLLM_", "WANDB_")
+
+
+def invocation(number, options, folder, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(SET_BY_THE_PRODUCT)}
+    command = ["bash", SCRIPTS / f"lapo_stage{number}.sh", *toy_task.as_words(options)]
+    return command, {"cwd": folder, "env": environment | {"LAPO_VENV": sys.prefix} | variables}
+
+
+def run_stage(number, options, folder, **variables):
+    command, place = invocation(number, options, folder, **variables)
+    result = subprocess.run(command, capture_output=True, text=True, **place)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == f"{folder / 'runs' / f'lapo_stage{number}' / 'model'}\n"
+    return result.stderr
+
+
+def toy_options(toy, more=None):
+    options = toy_task.options(toy, "runs/lapo_stage1", more)
+    del options["run_dir"]
+    return options
+
+
+@pytest.mark.timeout(600)
+def test_a_local_run_stays_on_loopback_and_resumes_after_a_kill_during_a_save(toy, tmp_path):
+    options = toy_options(toy, {"ckpt.save_steps": 1})
+    run, seen = RunFolder(tmp_path / "runs" / "lapo_stage1"), set()
+
+    def saving_for_the_second_time(process):
+        seen.update(sockets(process))
+        return len(run.metrics()) >= 2 and (run.path / "checkpoints" / ".partial").exists()
+
+    command, place = invocation(1, options, tmp_path)
+    kill_when(command, saving_for_the_second_time, **place)
+    assert any("gcs_server" in name for name, _, _ in seen)
+    assert not any("dashboard/dashboard.py" in name for name, _, _ in seen), "it would ask for cloud metadata"
+    hosts = {(name, end[0]) for name, *ends in seen for end in ends if end}
+    assert {(name, host) for name, host in hosts if host.removeprefix("::ffff:") not in ("127.0.0.1", "::1")} == set()
+
+    assert "resuming after step" in run_stage(1, options, tmp_path)
+    assert [line["step"] for line in run.metrics()] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("model", "sampler"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "auto"), ("R1's shape", "auto"), ("R1's shape", "vllm")],
+)
+def test_both_scripts_run_on_the_real_mix(cluster, shared_data, r1_shaped_model, tmp_path, model, sampler):
+    short = {"rollout.batch_size": 2, "rollout.n_samples_per_prompt": 4, "rollout.max_new_tokens": 16}
+    short |= {"train.batch_size": 4, "train.max_steps": 2, "data.max_len": 1040, "sampler": sampler, "device": "cpu"}
+    start = {"actor.model_name_or_path": r1_shaped_model if model == "R1's shape" else model}
+    assert "Building the paper's training mix" in run_stage(1, short | start, tmp_path, LAPO_DATA_DIR=str(shared_data))
+    run_stage(2, short, tmp_path)
+
+    run = RunFolder(tmp_path / "runs" / "lapo_stage2")
+    assert json.loads(run.config_file.read_text())["problems"] > 9900
+    # R1's generation config has temperature 0.6 and top-p 0.95, which the learner's log-probs would contradict.
+    assert [line["logprob_gap"] < (0.02 if model == "R1's shape" else 0.1) for line in run.metrics()] == [True, True]
+    prompt = json.loads((run.path / "examples" / "step_000001.json").read_text())["prompt"]
+    assert prompt.endswith("Assistant: <think> I will answer the question with 16 tokens.")
+
+    tokenizer, exported = AutoTokenizer.from_pretrained(run.model_folder), Model(run.model_folder)
+    ids = tokenizer.encode(prompt, add_special_tokens=False)
+    assert (tokenizer.decode(ids), exported.tokenizer.encode(prompt, add_special_tokens=False)) == (prompt, ids)
+    loaded = AutoModelForCausalLM.from_pretrained(run.model_folder)
+    assert loaded.dtype == torch.bfloat16
+    with pool_of("vllm", engine_config(run.model_folder, max_prompt_tokens=len(ids))) as pool:
+        (rollout,) = sample(pool, [ids])
+    expected = toy_task.plain_logprobs(loaded.float(), ids, rollout.token_ids.tolist())
+    assert abs(rollout.logprobs - expected).mean() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_run_joins_two_nodes_at_ray_address(toy, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    # With this file in its home, Ray asks no cloud metadata address.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = os.environ | loopback | {"HOME": str(tmp_path)}
+    start = [Path(sys.prefix, "bin", "ray"), "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
+    with ExitStack() as stack:
+        # Ray's socket paths must be short.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
+        for index, role in enumerate((head, [f"--address=127.0.0.1:{port}"])):
+            log = tmp_path / f"node{index}.log"
+            node = subprocess.Popen(
+                [*start, *role], env=environment, stdout=stack.enter_context(log.open("w")), cwd="/"
+            )
+            stack.callback(node.wait)
+            stack.callback(node.terminate)
+            while "Ray runtime started" not in log.read_text():
+                assert node.poll() is None
+                time.sleep(0.2)
+        options = toy_options(toy, {"actor.num_nodes": 2})
+        run_stage(1, options, tmp_path, RAY_ADDRESS=f"127.0.0.1:{port}", **loopback)
+    assert RunFolder(tmp_path / "runs" / "lapo_stage1").latest_checkpoint().state == {
+        "version": 1,
+        "step": 4,
+        "ranks": 2,
+    }

@@ -1,0 +1,132 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from openrlhf_lapo.cli.main import main
+from openrlhf_lapo.recipes import SHIPPED, load_settings
+from openrlhf_lapo.schema import fields, flatten
+from openrlhf_lapo.settings import Settings
+
+PAPER = {
+    "rollout.batch_size": 128,
+    "rollout.n_samples_per_prompt": 8,
+    "rollout.max_new_tokens": 4096,
+    "rollout.temperature": 1.0,
+    "rollout.top_p": 1.0,
+    "data.max_len": 5120,
+    "data.prompt_template": "paper",
+    "train.batch_size": 128,
+    "train.num_episodes": 3,
+    "train.max_epochs": 1,
+    "actor.adam.lr": 1e-6,
+    "actor.adam.betas": [0.9, 0.95],
+    "actor.adam.weight_decay": 0,
+    "actor.lr_scheduler": "cosine_with_min_lr",
+    "actor.lr_warmup_ratio": 0.03,
+    "actor.min_lr_ratio": 0.1,
+    "actor.max_norm": 1.0,
+    "actor.eps_clip": 0.2,
+    "algo.advantage.estimator": "group_norm",
+    "algo.kl.init_coef": 1e-4,
+    "algo.kl.use_loss": True,
+    "algo.kl.estimator": "k3",
+    "ds.param_dtype": "bf16",
+}
+BASE = {"actor.model_name_or_path": "agentica-org/DeepScaleR-1.5B-Preview"}
+
+
+def dry_run(capsys, *words):
+    assert main(["train", *words, "--dry-run"]) == 0
+    return flatten(json.loads(capsys.readouterr().out))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "own"),
+    [
+        ("lapo_stage1", BASE | {"method.name": "lapo_d", "method.alpha": 0.7, "method.decay": 100}),
+        ("acc_only", BASE | {"method.name": "acc_only"}),
+        (
+            "lapo_stage2",
+            {"actor.model_name_or_path": "runs/lapo_stage1", "method.beta": 0.7, "method.sigma": 120},
+        ),
+    ],
+)
+def test_recipes_hold_the_papers_settings(capsys, recipe, own):
+    expected = PAPER | own | {"run_dir": f"runs/{recipe}"}
+    resolved = dry_run(capsys, recipe)
+    assert {key: resolved[key] for key in expected} == expected
+    settings = load_settings(recipe)
+    assert (settings.total_steps(10_000), settings.total_steps(10_000) * settings.updates_per_step) == (234, 1872)
+
+
+@pytest.mark.parametrize("recipe", SHIPPED)
+def test_a_dry_runs_output_is_a_recipe_for_the_same_settings(capsys, tmp_path, recipe):
+    main(["train", recipe, "--dry-run"])
+    (tmp_path / "again.json").write_text(capsys.readouterr().out)
+    assert load_settings(str(tmp_path / "again.json")) == load_settings(recipe)
+
+
+def test_overrides_take_openrlhfs_forms(capsys):
+    words = (
+        "--actor.adam.lr=2e-6 --actor.adam.betas 0.8 0.9 --vllm.enforce_eager --algo.kl.use_loss false --run_dir 007"
+    )
+    resolved = dry_run(capsys, "lapo_stage1", *words.split(), "--method.name", "lapo_i", "--ds.zero_stage", "3")
+    assert resolved["actor.adam.lr"] == 2e-6
+    assert resolved["actor.adam.betas"] == [0.8, 0.9]
+    assert (resolved["vllm.enforce_eager"], resolved["algo.kl.use_loss"]) == (True, False)
+    assert (resolved["run_dir"], resolved["method.sigma"], resolved["ds.zero_stage"]) == ("007", 120, 3)
+
+
+def test_a_users_recipe_extends_a_shipped_one(capsys, tmp_path):
+    text = "\ufeffextends: lapo_stage2\r\nmethod.guidance: range\r\nactor:\r\n  adam: {lr: 2e-6}\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode())
+    resolved = dry_run(capsys, str(tmp_path / "mine.yaml"))
+    assert (resolved["run_dir"], resolved["method.guidance"], resolved["actor.adam.lr"]) == ("runs/mine", "range", 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("lapo_stage3", "one of acc_only"),
+        ("lapo_stage1 --rollout.batchsize 4", "Did you mean --rollout.batch_size?"),
+        ("lapo_stage1 --rolout.batch_size 4", "Did you mean --rollout.batch_size?"),
+        ("lapo_stage1 --method.beta 1", "no setting --method.beta"),
+        ("lapo_stage1 --method.name lapo", "Choose from lapo_d"),
+        ("lapo_stage1 --method lapo_i", "--method and --method."),
+        ("lapo_stage2 --method.sigma 0", "--method.sigma '0': input should be greater than 0"),
+        ("lapo_stage1 --actor.adam.lr nan", "finite"),
+        ("lapo_stage1 --train.num_episodes", "valid integer"),
+        ("lapo_stage1 --rollout.max_new_tokens 8000", "no room for a prompt"),
+        ("lapo_stage1 --data.prompt_template qwen", "{question}"),
+        ("lapo_stage1 --actor.num_nodes 2", "needs --actor.num_gpus_per_node"),
+        ("lapo_stage1 stray", "follows no setting"),
+    ],
+)
+def test_a_mistake_ends_with_one_message_and_status_2(capsys, words, message):
+    assert main(["train", *words.split(), "--dry-run"]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_help_describes_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = capsys.readouterr().out
+    assert [key for key, _ in fields(Settings) if f"--{key}" not in text] == []
+
+
+def test_commands_that_need_no_model_import_no_torch(tmp_path):
+    (tmp_path / "groups.jsonl").write_text('{"id": "q", "lengths": [1, 2], "channels": {"correct": [1, 0]}}')
+    (tmp_path / "budgets.json").write_text('{"version": 1, "budgets": {}}')
+    program = """if True:
+        import sys
+        from openrlhf_lapo.cli.main import main
+        for command in ("train lapo_stage1 --dry-run", "replay groups.jsonl --method lapo_d", "budgets budgets.json"):
+            assert main(command.split()) == 0
+        sys.exit(sorted({"torch", "ray", "transformers"} & set(sys.modules)) or 0)
+    """
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,0 +1,91 @@
+"""A model that writes some "Wait"s and then guesses 0 or 1, so that groups mix right and wrong, long and short."""
+
+import random
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from openrlhf_lapo.demo.base_model import make_model, make_tokenizer
+from openrlhf_lapo.problems.problem import Problem, problem_id, write_problems
+from openrlhf_lapo.recipes import load_settings
+
+PROBLEMS = [Problem(problem_id(f"{n}%2"), f"{n}%2", str(n % 2)) for n in range(10, 19)]
+OPTIONS = {
+    "device": "cpu",
+    "actor.num_gpus_per_node": 1,
+    "actor.adam.lr": 3e-4,
+    "data.prompt_template": "{question}<think>",
+    "data.max_len": 64,
+    "rollout.batch_size": 4,
+    "rollout.max_new_tokens": 20,
+    "train.batch_size": 16,
+    "train.num_episodes": 2,
+}
+
+
+def build(folder):
+    torch.manual_seed(0)
+    rng, tokenizer = random.Random(0), make_tokenizer()
+    model = make_model(tokenizer)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+
+    def example():
+        declaration = rng.choice(["", f" I will answer the question with {rng.randint(5, 20)} tokens."])
+        answer = f"{' Wait' * rng.randint(1, 16)}</think>\\boxed{{{rng.randint(0, 1)}}}{tokenizer.eos_token}"
+        return torch.tensor(tokenizer.encode(f"{rng.choice(PROBLEMS).question}<think>{declaration}{answer}"))
+
+    for _ in range(120):
+        labels = pad_sequence([example() for _ in range(16)], batch_first=True, padding_value=-100)
+        model(labels.clamp(min=0), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    write_problems(folder / "problems.jsonl", PROBLEMS)
+    return folder
+
+
+def options(toy, run_dir, more=None):
+    """Two episodes of two steps, each of two updates. One problem is left over in each episode."""
+    paths = {
+        "run_dir": run_dir,
+        "actor.model_name_or_path": toy / "model",
+        "data.prompt_dataset": toy / "problems.jsonl",
+    }
+    merged = OPTIONS | paths | (more or {})
+    return {key: str(value) if hasattr(value, "parent") else value for key, value in merged.items()}
+
+
+def settings(toy, run_dir, more=None, recipe="lapo_stage1"):
+    return load_settings(recipe, options(toy, run_dir, more))
+
+
+def as_words(values):
+    return [word for key, value in values.items() for word in (f"--{key}", str(value))]
+
+
+def random_model(folder, seed=0, model_type="qwen2", **changes):
+    """Saves a model whose weights are large enough for its predictions to depend on the context."""
+    tokenizer = make_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    tokens = {"vocab_size": 320, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    config = AutoConfig.for_model(model_type, **sizes | heads | tokens | {"initializer_range": 0.1} | changes)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config)
+    # Biases and norms start equal in every model, which would hide one that is not copied.
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model.eval()
+
+
+@torch.no_grad()
+def plain_logprobs(model, prompt, response, temperature=1.0):
+    """What every fast path has to equal: one sequence, whole logits."""
+    ids = torch.tensor([*prompt, *response])
+    logprobs = (model(ids[None]).logits[0, :-1].float() / temperature).log_softmax(-1)
+    return logprobs.gather(1, ids[1:, None])[len(prompt) - 1 :, 0].numpy()
