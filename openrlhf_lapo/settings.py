@@ -12,35 +12,35 @@ from openrlhf_lapo.schema import Strict
 
 
 class Adam(Strict):
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """Peak learning rate."""
     betas: tuple[float, float] = (0.9, 0.95)
     """Decay rates of the two moments."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """Added to the denominator."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay."""
 
 
 class Actor(Strict):
     model_name_or_path: str = "agentica-org/DeepScaleR-1.5B-Preview"
     """A hub id, a model folder, a finished run or one of a run's checkpoints. It is also the KL reference."""
-    num_nodes: int = Field(1, ge=1)
+    num_nodes: int = Field(default=1, ge=1)
     """Nodes to use; it counts only together with num_gpus_per_node."""
-    num_gpus_per_node: int | None = Field(None, ge=1)
+    num_gpus_per_node: int | None = Field(default=None, ge=1)
     """Ranks on each node. By default every GPU that Ray has is used, or one process where there is none."""
     adam: Adam = Adam()
     lr_scheduler: Literal["cosine_with_min_lr", "cosine", "linear", "constant_with_warmup", "constant"] = (
         "cosine_with_min_lr"
     )
     """The schedule over the run's optimiser steps."""
-    lr_warmup_ratio: float = Field(0.03, ge=0, le=1)
+    lr_warmup_ratio: float = Field(default=0.03, ge=0, le=1)
     """Share of the optimiser steps spent warming up."""
-    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """Where cosine_with_min_lr ends, as a share of the peak."""
-    max_norm: float = Field(1.0, ge=0)
+    max_norm: float = Field(default=1.0, ge=0)
     """Gradient norm limit; 0 turns it off."""
-    eps_clip: float = Field(0.2, gt=0)
+    eps_clip: float = Field(default=0.2, gt=0)
     """PPO's clip range."""
     eps_clip_low_high: tuple[float, float] | None = None
     """Separate lower and upper ranges, in place of eps_clip."""
@@ -59,9 +59,9 @@ class Data(Strict):
     """The question's column, if its name is unusual."""
     label_key: str | None = None
     """The answer's column, if its name is unusual."""
-    max_samples: int | None = Field(None, ge=1)
+    max_samples: int | None = Field(default=None, ge=1)
     """Use only the first problems."""
-    max_len: int = Field(5120, ge=2)
+    max_len: int = Field(default=5120, ge=2)
     """Prompt cap plus generation cap. Problems with longer prompts are counted and left out, never cut."""
     prompt_template: str = "paper"
     """paper, released (the authors' code's wording), chat (the model's template), or text that holds {question}."""
@@ -75,15 +75,15 @@ class Data(Strict):
 
 
 class Rollout(Strict):
-    batch_size: int = Field(128, ge=1)
+    batch_size: int = Field(default=128, ge=1)
     """Problems in each rollout step."""
-    n_samples_per_prompt: int = Field(8, ge=2)
+    n_samples_per_prompt: int = Field(default=8, ge=2)
     """Responses in each group."""
-    max_new_tokens: int = Field(4096, ge=1)
+    max_new_tokens: int = Field(default=4096, ge=1)
     """The generation cap."""
-    temperature: float = Field(1.0, ge=0.01)
+    temperature: float = Field(default=1.0, ge=0.01)
     """Applies to sampling and to the learner's log-probs."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Nucleus size."""
 
 
@@ -93,19 +93,19 @@ class Reward(Strict):
 
 
 class Train(Strict):
-    num_episodes: int = Field(3, ge=1)
+    num_episodes: int = Field(default=3, ge=1)
     """Passes over the problems."""
-    max_steps: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
     """End the run, and its schedule, after this many rollout steps."""
-    batch_size: int = Field(128, ge=1)
+    batch_size: int = Field(default=128, ge=1)
     """Responses in each optimiser step, over all ranks."""
-    max_epochs: int = Field(1, ge=1)
+    max_epochs: int = Field(default=1, ge=1)
     """Passes over each rollout step's responses."""
-    max_tokens_per_gpu: int = Field(10240, ge=1)
+    max_tokens_per_gpu: int = Field(default=10240, ge=1)
     """Tokens in one forward and backward pass. It trades memory for speed and leaves the gradient unchanged."""
-    max_logprob_gap: float = Field(0.5, gt=0)
+    max_logprob_gap: float = Field(default=0.5, gt=0)
     """Stop if the sampler's log-probs differ from the learner's by more than this on average."""
-    seed: int = Field(42, ge=0)
+    seed: int = Field(default=42, ge=0)
     """Seeds the order of problems, sampling, and the order of responses."""
 
 
@@ -115,7 +115,7 @@ class Advantage(Strict):
 
 
 class Kl(Strict):
-    init_coef: float = Field(1e-4, ge=0)
+    init_coef: float = Field(default=1e-4, ge=0)
     """Weight of the KL to the starting model; with 0 no reference model is loaded."""
     use_loss: bool = True
     """A loss term if true, otherwise a penalty on each token's reward."""
@@ -129,7 +129,7 @@ class Algo(Strict):
 
 
 class Ds(Strict):
-    zero_stage: int = Field(2, ge=2, le=3)
+    zero_stage: int = Field(default=2, ge=2, le=3)
     """3 also shards the weights: slower, for larger models. The update is the same."""
     param_dtype: Literal["bf16", "fp32"] = "bf16"
     """Precision of the weights in the learner and the sampler. Adam's master weights are fp32 in any case."""
@@ -138,9 +138,9 @@ class Ds(Strict):
 
 
 class Vllm(Strict):
-    gpu_memory_utilization: float | None = Field(None, gt=0, lt=1)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, lt=1)
     """An awake engine's share of its GPU. By default, what the idle learner leaves free."""
-    max_num_seqs: int = Field(256, ge=1)
+    max_num_seqs: int = Field(default=256, ge=1)
     """Sequences that one sampler decodes at once."""
     enforce_eager: bool = False
     """Turn off compilation and CUDA graphs: a faster start and slower sampling."""
@@ -152,9 +152,9 @@ class Budgets(Strict):
 
 
 class Ckpt(Strict):
-    save_steps: int = Field(10, ge=1)
+    save_steps: int = Field(default=10, ge=1)
     """Rollout steps between checkpoints."""
-    max_num: int = Field(2, ge=1)
+    max_num: int = Field(default=2, ge=1)
     """Checkpoints to keep."""
 
 
@@ -176,7 +176,7 @@ class Logger(Strict):
 class Settings(Strict):
     run_dir: str
     """The run's folder; by default runs/RECIPE. An unfinished run in it is resumed."""
-    stop_after_step: int | None = Field(None, ge=1)
+    stop_after_step: int | None = Field(default=None, ge=1)
     """Save and exit after this rollout step, leaving the run to be resumed."""
     device: Literal["auto", "cpu"] = "auto"
     """auto uses GPUs where there are any."""

@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import sysconfig
 from importlib.metadata import distributions, requires
 from pathlib import Path
 
@@ -42,5 +43,6 @@ def test_the_lock_pins_what_is_installed_and_holds_no_address():
     assert "openrlhf==0.11.2" in requires("openrlhf-lapo")
     pins = set(re.findall(r"^([\w.-]+)==(\S+)", lock, re.MULTILINE))
     names = {name for name, _ in pins}
-    installed = {(re.sub(r"[_.]", "-", d.name.lower()), d.version.removesuffix("+cpu")) for d in distributions()}
+    here = distributions(path=[sysconfig.get_path("purelib")])
+    installed = {(re.sub(r"[_.]", "-", d.name.lower()), d.version.removesuffix("+cpu")) for d in here}
     assert {pin for pin in installed if pin[0] in names} <= pins

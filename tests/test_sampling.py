@@ -1,6 +1,7 @@
 """Both engines, through the pool of Ray actors that training uses."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -66,7 +67,7 @@ def test_logprobs_follow_the_weights_through_sleep_and_wake(cluster, tmp_path, k
     models = [random_model(tmp_path / str(seed), seed, model_type, tie_word_embeddings=tied) for seed in range(3)]
     with pool_of(kind, engine_config(tmp_path / "0", temperature=temperature)) as pool:
         assert worst_gap(pool, models[0], temperature) < 0.03
-        for before, after in zip(models, models[1:], strict=False):
+        for before, after in pairwise(models):
             pool.sleep()
             pool.wake(ray.put(Weights((name, weight.bfloat16()) for name, weight in after.named_parameters())))
             assert worst_gap(pool, after, temperature) < 0.03
@@ -87,7 +88,7 @@ def test_sampling_is_independent_and_takes_only_stop_ids_from_the_generation_con
     with torch.no_grad():
         logprobs = model(torch.tensor(PROMPTS[:1])).logits[0, -1].log_softmax(-1)
     first = [int(rollout.token_ids[0]) for rollout in rollouts]
-    assert logprobs[first].mean() == pytest.approx((logprobs.exp() * logprobs).sum(), abs=0.15)
+    assert logprobs[first].mean().item() == pytest.approx((logprobs.exp() @ logprobs).item(), abs=0.15)
     assert len(set(first)) > 150
 
     long = [tuple(rollout.token_ids) for rollout in rollouts if len(rollout.token_ids) > 5]

@@ -90,7 +90,8 @@ def train_base_model(folder: Path, template: str, cap: int, seed: int) -> None:
                 logger.info(f"Teaching a new model to overthink: step {step}, {share:.0%} of {TARGET:.0%} correct")
             if share >= TARGET:
                 break
-    average.module.save_pretrained(folder)
+    model.load_state_dict(average.module.state_dict())
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

@@ -41,9 +41,9 @@ class Discovery(_Stage):
     """Stage 1: pays correct responses for lying in the middle of their group's correct lengths, and records M."""
 
     name: Literal["lapo_d"] = "lapo_d"
-    alpha: float = Field(0.7, ge=0)
+    alpha: float = Field(default=0.7, ge=0)
     """Weight of the length bonus."""
-    decay: float = Field(100.0, gt=0)
+    decay: float = Field(default=100.0, gt=0)
     """Distance from the band, in tokens, at which the bonus reaches 0."""
     collapsed_band: Literal["bonus", "zero"] = "bonus"
     """When P30 equals P70, the paper pays the whole bonus at that length; the released code pays none."""
@@ -68,15 +68,15 @@ class Internalization(_Stage):
 
     name: Literal["lapo_i"] = "lapo_i"
     needs_budgets: ClassVar[bool] = True
-    beta: float = Field(0.7, ge=0)
+    beta: float = Field(default=0.7, ge=0)
     """Weight of the adherence bonus. The released code has 0.8."""
-    sigma: float = Field(120.0, gt=0)
+    sigma: float = Field(default=120.0, gt=0)
     """Width of the adherence bonus, in tokens."""
     guidance: Literal["exact", "range", "outside", "implicit"] = "exact"
     """How the prompt declares the budget (the paper's Table 2)."""
     unsolved_centre: Literal["budget", "group_median"] = "budget"
     """Where an unsolved problem's bonus is centred. The released code uses the group's median."""
-    unsolved_budget: int | None = Field(None, gt=0)
+    unsolved_budget: int | None = Field(default=None, gt=0)
     """What an unsolved problem declares; by default the generation cap."""
     freeze_budgets: bool = False
     """Keep stage 1's table unchanged, as the released code does in effect."""

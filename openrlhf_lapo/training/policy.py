@@ -45,7 +45,9 @@ class PackedActor(Actor):
     def __init__(self, path: Path, dtype: torch.dtype, temperature: float, *, use_liger: bool = False) -> None:
         loader = AutoModelForCausalLM
         if use_liger:
-            from liger_kernel.transformers import AutoLigerKernelForCausalLM as loader
+            from liger_kernel.transformers import AutoLigerKernelForCausalLM
+
+            loader = AutoLigerKernelForCausalLM
         # Loaded here because `Actor` would run a model's remote code unasked.
         model, report = loader.from_pretrained(
             str(path), dtype=dtype, attn_implementation=attention.NAME, output_loading_info=True

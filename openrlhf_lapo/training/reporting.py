@@ -29,7 +29,7 @@ def rollout_metrics(
 ) -> dict[str, float]:
     lengths = np.concatenate([group.lengths for group in groups])
     correct = np.concatenate([group.correct for group in groups]) > 0
-    values = {
+    values: dict[str, Any] = {
         "accuracy": correct,
         "reward": np.concatenate([outcome.rewards for outcome in outcomes]),
         "length/mean": lengths,
