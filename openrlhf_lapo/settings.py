@@ -7,7 +7,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from openrlhf_lapo.methods import Method, make_method
 from openrlhf_lapo.problems.mix import DEFAULT_MIX
-from openrlhf_lapo.problems.prompts import CHAT, TEMPLATES
+from openrlhf_lapo.problems.prompts import Template
 from openrlhf_lapo.schema import Strict
 
 
@@ -63,15 +63,8 @@ class Data(Strict):
     """Use only the first problems."""
     max_len: int = Field(default=5120, ge=2)
     """Prompt cap plus generation cap. Problems with longer prompts are counted and left out, never cut."""
-    prompt_template: str = "paper"
+    prompt_template: Template = "paper"
     """paper, released (the authors' code's wording), chat (the model's template), or text that holds {question}."""
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _has_a_place_for_the_question(cls, template: str) -> str:
-        if template not in (*TEMPLATES, CHAT) and "{question}" not in template:
-            raise ValueError(f"--data.prompt_template must be {', '.join(TEMPLATES)}, {CHAT} or text with {{question}}")
-        return template
 
 
 class Rollout(Strict):

@@ -11,6 +11,8 @@ from openrlhf_lapo.errors import InputError, RunError
 COMMANDS = {
     "train": "train a recipe, or resume its run",
     "demo": "train a small model through both LAPO stages, with no download",
+    "eval": "sample and score the benchmarks",
+    "report": "compare evaluated models with each other and with the paper",
     "data": "build the training mix, or check a problem file",
     "grade": "grade responses against reference answers",
     "replay": "apply a method to saved groups, without training",

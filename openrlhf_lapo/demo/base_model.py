@@ -20,7 +20,7 @@ from openrlhf_lapo.problems.prompts import PromptBuilder
 
 logger = logging.getLogger(__name__)
 
-TARGET = 0.8
+TARGET = 0.9
 """The share of new chains that the model has to work through without a slip."""
 MAX_STEPS = 4000
 BATCH_SIZE = 16

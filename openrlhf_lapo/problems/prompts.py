@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from openrlhf_lapo.errors import InputError
 
@@ -22,6 +24,15 @@ CHAT = "chat"
 _OPEN_THINK = re.compile(r"<think>\s*\Z")
 
 
+def _has_a_place_for_the_question(template: str) -> str:
+    if template not in (*TEMPLATES, CHAT) and "{question}" not in template:
+        raise ValueError(f"a prompt template must be {', '.join(TEMPLATES)}, {CHAT} or text that holds {{question}}")
+    return template
+
+
+Template = Annotated[str, AfterValidator(_has_a_place_for_the_question)]
+
+
 @dataclass(frozen=True)
 class Declaration:
     """A sentence that opens the assistant's turn, inside the think block or just before it."""
@@ -35,7 +46,7 @@ class PromptBuilder:
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         if template == CHAT and not tokenizer.chat_template:
-            raise InputError("the model has no chat template. Use --data.prompt_template paper.")
+            raise InputError("the model has no chat template. Use the prompt template `paper`.")
         self._tokenizer = tokenizer
         self._template = TEMPLATES.get(template, template)
 
