@@ -1,0 +1,155 @@
+"""Estimates from repeated samples of a benchmark's problems, and their intervals.
+
+An interval has one of two scopes:
+
+decoding   covers what endless sampling of these very problems would give. It is the error of a benchmark score.
+problems   covers what endless sampling of endless problems like these would give. A claim about a model needs it.
+
+Neither covers the luck of a training run.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Scope = Literal["decoding", "problems"]
+Samples = Sequence[NDArray[np.float64]]
+"""One array for each problem, with a value for each of its responses."""
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    variance: float
+    """Infinite where the samples say nothing about it."""
+    freedom: float
+    """Degrees of freedom of the variance."""
+    grain: float
+    """One over the number of independent observations. It bounds a rate that has shown no variance."""
+
+
+def estimate(samples: Samples, scope: Scope = "decoding") -> Estimate:
+    """The mean over problems of each problem's mean."""
+    counts = np.array([len(values) for values in samples])
+    means = np.array([values.mean() for values in samples])
+    across = _across_problems(means)
+    # Single samples cannot tell decoding noise from differences between problems. Together they bound it.
+    if (counts == 1).all():
+        return across
+    variances = np.array([values.var(ddof=1) if len(values) > 1 else means.var(ddof=1) for values in samples])
+    parts = variances / counts / len(samples) ** 2
+    within = Estimate(
+        across.value,
+        float(parts.sum()),
+        _satterthwaite(parts, np.maximum(counts - 1, 1)),
+        float((1 / counts).sum()) / len(samples) ** 2,
+    )
+    return within if scope == "decoding" else _at_least(across, within)
+
+
+def difference(after: Samples, before: Samples, scope: Scope = "problems") -> Estimate:
+    """`after` minus `before`, which hold the same problems in the same order."""
+    gaps = _across_problems(np.array([new.mean() - old.mean() for new, old in zip(after, before, strict=True)]))
+    if any(all(len(values) == 1 for values in samples) for samples in (after, before)):
+        return gaps
+    noise = _combine([estimate(after), estimate(before)], [1, -1])
+    noise = replace(noise, grain=noise.grain / 2)
+    return noise if scope == "decoding" else replace(_at_least(gaps, noise), grain=noise.grain)
+
+
+def average(estimates: Sequence[Estimate]) -> Estimate:
+    """Of independent benchmarks, with equal weights."""
+    return _combine(estimates, [1 / len(estimates)] * len(estimates))
+
+
+def rate_interval(rate: Estimate, level: float = 0.95) -> Interval:
+    """Wilson's interval, with the measured variance in place of the binomial one. It has width at 0 and at 1."""
+    if math.isinf(rate.variance):
+        # One problem: no rate varies more than a coin.
+        rate = replace(rate, variance=rate.value * (1 - rate.value) * rate.grain, freedom=math.inf)
+    pull = _quantile(level, math.inf) ** 2 * rate.grain
+    centre = (rate.value + pull / 2) / (1 + pull)
+    reach = math.hypot(_reach(rate, level), pull / 2) / (1 + pull)
+    return max(0.0, min(rate.value, centre - reach)), min(1.0, max(rate.value, centre + reach))
+
+
+def length_interval(length: Estimate, level: float = 0.95) -> Interval | None:
+    """Student's interval on the log scale, since lengths are positive and have a long tail."""
+    if math.isinf(length.variance):
+        return None
+    factor = math.exp(_reach(length, level) / length.value) if length.value else 1.0
+    return length.value / factor, length.value * factor
+
+
+def gap_interval(gap: Estimate, *, rate: bool, level: float = 0.95) -> Interval | None:
+    """Student's interval for a difference. For rates it is no narrower than the rule of three allows."""
+    if math.isinf(gap.variance):
+        return None
+    reach = max(_reach(gap, level), -math.log(1 - level) * gap.grain if rate else 0.0)
+    low, high = gap.value - reach, gap.value + reach
+    return (max(low, -1.0), min(high, 1.0)) if rate else (low, high)
+
+
+def repeat_margin(ours: Estimate, *, rate: bool, level: float = 0.95) -> float:
+    """How far a second evaluation of the same model, under the same protocol, may land from this one."""
+    interval = gap_interval(replace(ours, value=0.0, variance=2 * ours.variance), rate=rate, level=level)
+    return interval[1] if interval else math.inf
+
+
+def pass_at_k(correct: Samples, k: int) -> float:
+    """The unbiased estimate of the chance that one of k responses is right (Chen et al., arXiv 2107.03374)."""
+    misses = [math.comb(len(values) - int(values.sum()), k) / math.comb(len(values), k) for values in correct]
+    return 1 - float(np.mean(misses))
+
+
+def _across_problems(means: NDArray[np.float64]) -> Estimate:
+    count = len(means)
+    variance = float(means.var(ddof=1)) / count if count > 1 else math.inf
+    return Estimate(float(means.mean()), variance, max(count - 1, 1), 1 / count)
+
+
+def _at_least(total: Estimate, noise: Estimate) -> Estimate:
+    """The variance across problems includes decoding noise, so an estimate below that is too low."""
+    return replace(total, variance=max(total.variance, noise.variance))
+
+
+def _combine(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    squares = np.square(weights)
+    parts = squares * [part.variance for part in estimates]
+    return Estimate(
+        float(np.dot(weights, [part.value for part in estimates])),
+        float(parts.sum()),
+        _satterthwaite(parts, np.array([part.freedom for part in estimates])),
+        float(np.dot(squares, [part.grain for part in estimates])),
+    )
+
+
+def _satterthwaite(variances: NDArray[np.float64], freedoms: NDArray[np.float64]) -> float:
+    total = variances.sum()
+    return float(total**2 / (variances**2 / freedoms).sum()) if 0 < total < math.inf else float(freedoms.sum())
+
+
+def _reach(value: Estimate, level: float) -> float:
+    return _quantile(level, value.freedom) * math.sqrt(value.variance)
+
+
+def _quantile(level: float, freedom: float) -> float:
+    """Student's two-sided quantile: exact for 1 and 2 degrees of freedom, then Abramowitz and Stegun 26.7.5."""
+    if freedom < 2:
+        return math.tan(math.pi * level / 2)
+    if freedom < 3:
+        return level * math.sqrt(2 / (1 - level**2))
+    z = NormalDist().inv_cdf((1 + level) / 2)
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return z + sum(term / freedom**power for power, term in enumerate(terms, start=1))

@@ -1,0 +1,146 @@
+"""An evaluation's summary: each benchmark's figures with their intervals, and their average."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.evaluation import statistics
+from openrlhf_lapo.evaluation.results import Scored
+from openrlhf_lapo.evaluation.statistics import Estimate, Interval, Samples, Scope
+
+AVERAGE = "average"
+_RATES = ("truncated", "timed_out", "declared")
+_INTERVALS: dict[str, Scope] = {"interval": "decoding", "general_interval": "problems"}
+
+
+class Outcome(NamedTuple):
+    """A response without its text."""
+
+    sample: int
+    tokens: int
+    correct: bool
+    truncated: bool | None
+    timed_out: bool
+    declared: int | None
+
+
+Problems = Mapping[str, Sequence[Outcome]]
+"""One benchmark's outcomes, by problem id."""
+
+
+def tally(responses: Iterable[Scored]) -> dict[str, Problems]:
+    """By benchmark. Everything is sorted, so that the order of arrival changes no figure."""
+    found: dict[str, dict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
+    for scored in responses:
+        found[scored.benchmark][scored.id].append(Outcome(*(getattr(scored, name) for name in Outcome._fields)))
+    if not found:
+        raise InputError("there are no responses to score. Give at least one.")
+    return {
+        name: {key: sorted(problems[key], key=lambda outcome: outcome[:3]) for key in sorted(problems)}
+        for name, problems in sorted(found.items())
+    }
+
+
+def samples_of(problems: Problems, field: str) -> Samples:
+    return [np.array([getattr(outcome, field) for outcome in group], dtype=float) for group in problems.values()]
+
+
+def estimate_of(benchmarks: Iterable[Problems], field: str, scope: Scope = "decoding") -> Estimate:
+    return statistics.average([statistics.estimate(samples_of(problems, field), scope) for problems in benchmarks])
+
+
+def summarize(responses: Iterable[Scored]) -> dict[str, Any]:
+    """Rates are in percent. The keys are described in docs/report.md."""
+    benchmarks = tally(responses)
+    return {
+        "benchmarks": {name: figures([problems]) for name, problems in benchmarks.items()},
+        AVERAGE: figures(list(benchmarks.values())),
+    }
+
+
+def figures(benchmarks: Sequence[Problems]) -> dict[str, Any]:
+    """Of one benchmark, or of several with equal weights. Counts are totals."""
+    groups = [group for problems in benchmarks for group in problems.values()]
+    correct = [samples_of(problems, "correct") for problems in benchmarks]
+    ks = [2**power for power in range(min(map(len, groups)).bit_length())]
+    accuracy = {key: estimate_of(benchmarks, "correct", scope) for key, scope in _INTERVALS.items()}
+    length = {key: estimate_of(benchmarks, "tokens", scope) for key, scope in _INTERVALS.items()}
+    distances = [abs(one.tokens - one.declared) for group in groups for one in group if one.declared is not None]
+    return {
+        "pass1": _rounded(100 * accuracy["interval"].value),
+        **{f"pass1_{key}": _listed(statistics.rate_interval(value), 100) for key, value in accuracy.items()},
+        "tokens": _rounded(length["interval"].value),
+        **{f"tokens_{key}": _listed(statistics.length_interval(value), 1) for key, value in length.items()},
+        "pass_at_k": {str(k): _rounded(100 * np.mean([statistics.pass_at_k(one, k) for one in correct])) for k in ks},
+        **{key: value for field in _RATES for key, value in _rate(benchmarks, field).items()},
+        # Whole numbers to the end: a model can declare a budget too large for a float.
+        "declared_distance": min(sorted(distances)[len(distances) // 2], 2**53) if distances else None,
+        "problems": len(groups),
+        "samples": sum(map(len, groups)),
+    }
+
+
+def _rate(benchmarks: Sequence[Problems], field: str) -> dict[str, Any]:
+    """Over the responses that say."""
+    estimates = []
+    for problems in benchmarks:
+        groups = [[getattr(outcome, field) for outcome in group] for group in problems.values()]
+        if field == "declared":
+            groups = [[value is not None for value in group] for group in groups]
+        known = [np.array([value for value in group if value is not None], dtype=float) for group in groups]
+        if known := [values for values in known if len(values)]:
+            estimates.append(statistics.estimate(known))
+    if not estimates:
+        return {field: None, f"{field}_interval": None}
+    rate = statistics.average(estimates)
+    return {field: _rounded(100 * rate.value), f"{field}_interval": _listed(statistics.rate_interval(rate), 100)}
+
+
+def _rounded(value: Any) -> float:
+    """Drops the last bits, so that 7 of 100 is 7.0."""
+    return round(float(value), 10)
+
+
+def _listed(interval: Interval | None, scale: float) -> list[float] | None:
+    return [_rounded(scale * end) for end in interval] if interval else None
+
+
+def format_summary(summary: Mapping[str, Any]) -> str:
+    header = ["benchmark", "problems", "samples", "pass@1", "95%", "pass@k", "tokens", "95%"]
+    rows = [[*header, "truncated", "timed out", "declared"]]
+    for name, entry in [*summary["benchmarks"].items(), (AVERAGE, summary[AVERAGE])]:
+        k, best = list(entry["pass_at_k"].items())[-1]
+        rows.append(
+            [
+                name,
+                f"{entry['problems']:,}",
+                f"{entry['samples']:,}",
+                f"{entry['pass1']:.1f}",
+                format_interval(entry["pass1_interval"], ".1f"),
+                f"{best:.1f} @{k}",
+                f"{entry['tokens']:,.0f}",
+                format_interval(entry["tokens_interval"], ",.0f"),
+                *(format_rate(entry[field]) for field in _RATES),
+            ]
+        )
+    return f"{format_rows(rows)}\nIntervals cover decoding noise on these problems. Declared: states its own budget."
+
+
+def format_interval(interval: Sequence[float] | None, spec: str) -> str:
+    return f"[{interval[0]:{spec}}, {interval[1]:{spec}}]" if interval else "-"
+
+
+def format_rate(percent: float | None) -> str:
+    return "-" if percent is None else f"{percent:.1f}%"
+
+
+def format_rows(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligns the first `left` columns to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{'<' if at < left else '>'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
+        for row in rows
+    )
