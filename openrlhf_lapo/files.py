@@ -83,6 +83,25 @@ def publish(partial: Path, final: Path) -> None:
     _flush(final.parent)
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates `folder` and keeps other commands out of it. The lock ends with the process, however that ends."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is using {folder}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.files import read_versioned
 
 MODEL_FOLDER = "model"
+ORIGIN_FILE = "origin.json"
+ORIGIN_VERSION = 1
 _TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja"]
 
 
@@ -29,8 +32,8 @@ def local_model(name: str) -> Path | None:
         return path.resolve()
     if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1 or path.exists():
         raise InputError(
-            f"there is no model folder {name}. If it is stage 1's, run stage 1 first, "
-            "or pass its folder as --actor.model_name_or_path."
+            f"there is no model folder {name}. If it is a run's, train that first; "
+            "if the run is elsewhere, name its folder (in training, with --actor.model_name_or_path)."
         )
     return None
 
@@ -38,24 +41,26 @@ def local_model(name: str) -> Path | None:
 @dataclass(frozen=True)
 class Model:
     path: Path
+    hub_id: str | None = None
 
     @classmethod
     def find(cls, name: str) -> "Model":
         """Downloads a hub model once, here, so that all workers load the same revision."""
         from huggingface_hub import snapshot_download
 
+        local = local_model(name)
         try:
             patterns = ["*.json", "*.safetensors", *_TOKENIZER_FILES]
-            path = local_model(name) or Path(snapshot_download(name, allow_patterns=patterns))
+            path = local or Path(snapshot_download(name, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             raise InputError(
                 f"{name} is no folder here, and the Hugging Face hub did not give it ({str(error).splitlines()[0]}). "
-                "Check the name, or download the model elsewhere and pass its folder as --actor.model_name_or_path."
+                "Check the name, or download the model elsewhere and name its folder."
             ) from None
         for needed in ("config.json", "tokenizer.json", "*.safetensors"):
             if not any(path.glob(needed)):
                 raise InputError(f"{name} has no {needed}. Save the model and its tokenizer with save_pretrained.")
-        return cls(path)
+        return cls(path, None if local else name)
 
     @cached_property
     def config(self) -> Any:
@@ -95,6 +100,23 @@ class Model:
             except SafetensorError as error:
                 raise InputError(f"{path} is damaged ({error}). Download or copy it again.") from None
         return count
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """The base model that training began with, and the method and step that made this one, if any did."""
+        if (self.path / ORIGIN_FILE).exists():
+            stored = read_versioned(self.path / ORIGIN_FILE, ORIGIN_VERSION)
+            return {key: stored[key] for key in ("base_model", "method", "step")}
+        return {"base_model": self.hub_id or str(self.path), "method": None, "step": None}
+
+    def require_context(self, prompt_tokens: int, new_tokens: int) -> int:
+        context, limit = prompt_tokens + new_tokens, self.config.max_position_embeddings
+        if context > limit:
+            raise InputError(
+                f"the longest prompt ({prompt_tokens} tokens) and {new_tokens} new tokens need {context} positions, "
+                f"and the model has {limit}. Lower max_new_tokens."
+            )
+        return context
 
     def fingerprint(self) -> str:
         """A hash of 64 stretches of each weight file: quick for any size, and changed by any training."""

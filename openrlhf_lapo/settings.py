@@ -151,6 +151,23 @@ class Ckpt(Strict):
     """Checkpoints to keep."""
 
 
+class Eval(Strict):
+    steps: int | None = Field(default=None, ge=1)
+    """Validate every so many rollout steps, and at the end."""
+    dataset: str = "math500"
+    """A benchmark's name, a problem file or a hub id."""
+    max_samples: int | None = Field(default=None, ge=1)
+    """Use only its first problems."""
+    n_samples_per_prompt: int = Field(default=4, ge=1)
+    """Responses to each problem."""
+    temperature: float = Field(default=0.6, ge=0.01)
+    """As in `lapo eval`."""
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    """As in `lapo eval`."""
+    max_new_tokens: int = Field(default=32768, ge=1)
+    """As in `lapo eval`: training's cap does not apply."""
+
+
 class Wandb(Strict):
     project: str | None = None
     """Also log to this Weights & Biases project. The key comes from `wandb login` or WANDB_API_KEY."""
@@ -186,6 +203,7 @@ class Settings(Strict):
     vllm: Vllm = Vllm()
     budgets: Budgets = Budgets()
     ckpt: Ckpt = Ckpt()
+    eval: Eval = Eval()
     logger: Logger = Logger()
 
     @field_validator("method", mode="before")

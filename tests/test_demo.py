@@ -1,6 +1,5 @@
 import json
 import random
-import re
 import subprocess
 import sys
 from itertools import islice
@@ -11,7 +10,7 @@ from transformers import AutoTokenizer
 
 from openrlhf_lapo.cli.main import main
 from openrlhf_lapo.demo.base_model import make_tokenizer
-from openrlhf_lapo.demo.task import STEPS, Chain, chains, distinct_problems
+from openrlhf_lapo.demo.task import STEPS, Chain, chains, distinct_chains
 from openrlhf_lapo.grading.pool import Grader
 from openrlhf_lapo.training.run_folder import RunFolder
 
@@ -23,13 +22,13 @@ def test_a_solution_repeats_its_working_and_the_grader_accepts_it():
     assert "\n47+5=52-18=34 Wait\n47+5=52-18=34</think>\\boxed{34}" in solutions
     assert {solution.count("Wait") for solution in solutions} == set(range(6))
     with Grader() as grader:
-        assert all(verdict.correct for verdict in grader.grade((chain.problem.answer, s) for s in solutions))
+        assert all(verdict.correct for verdict in grader.grade((str(chain.answer), s) for s in solutions))
 
 
 def test_held_out_problems_cover_every_level_and_are_never_trained_on():
-    held_out = distinct_problems(500, 0, held_out=True)
-    assert {len(re.findall("[+-]", problem.question)) for problem in held_out} == set(STEPS)
-    assert not set(held_out) & {chain.problem for chain in islice(chains(random.Random(1), held_out=False), 20_000)}
+    held_out = distinct_chains(500, 0, held_out=True)
+    assert {len(chain.terms) for chain in held_out} == set(STEPS)
+    assert not set(held_out) & set(islice(chains(random.Random(1), held_out=False), 20_000))
 
 
 def test_the_tokenizer_is_the_same_after_saving(tmp_path):
@@ -61,4 +60,5 @@ def test_a_killed_demo_continues_and_shortens_the_responses(tmp_path):
     assert 60 <= base["pass1"] <= 95
     assert final["tokens"] < 0.7 * base["tokens"]
     assert final["pass1"] > base["pass1"] - 3
-    assert result.stdout.splitlines()[-1].split()[:3] == ["LAPO-I", f"{final['pass1']:.1f}%", f"{final['tokens']:.1f}"]
+    assert result.stdout.splitlines()[-2].split()[:3] == ["LAPO-I", f"{final['pass1']:.1f}%", f"{final['tokens']:.1f}"]
+    assert "<svg" in (tmp_path / "report.html").read_text()

@@ -9,9 +9,9 @@ import pytest
 import ray
 import toy_task
 from safetensors.torch import load_file
+from test_sampling import sample
 from transformers import AutoModelForCausalLM
 
-from openrlhf_lapo.sampling.base import Request
 from openrlhf_lapo.training.inputs import Inputs
 from openrlhf_lapo.training.loop import Trainer, train
 from openrlhf_lapo.training.run_folder import RunFolder
@@ -30,7 +30,7 @@ def describe(_):
 def test_each_rank_shares_its_own_gpu_with_an_engine_that_gets_the_new_weights(cluster, toy, tmp_path, sampler):
     more = {"actor.num_gpus_per_node": None, "actor.adam.lr": 3e-3, "sampler": sampler}
     settings, run = toy_task.settings(toy, tmp_path, more), RunFolder(tmp_path)
-    run.claim({"base_model": "toy"})
+    run.claim({})
     with ExitStack() as stack:
         trainer = Trainer.start(stack, settings, Inputs.gather(settings), run, None)
         pool = trainer.sampler.pool
@@ -42,7 +42,7 @@ def test_each_rank_shares_its_own_gpu_with_an_engine_that_gets_the_new_weights(c
         pool.wake(trainer.learners.export_weights())
         prompt = trainer.inputs.prompts.encode(["12%2<think>"])[0]
         # Requests are dealt in turn, so each engine gets four.
-        rollouts = [rollout for _, rollout in pool.generate([Request(prompt, seed, True) for seed in range(16)])]
+        rollouts = sample(pool, [prompt] * 16, max_new_tokens=20)
 
     devices = [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks]
     assert len(set(devices)) == 4

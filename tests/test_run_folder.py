@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.files import locked
 from openrlhf_lapo.methods.records import BudgetTable
 from openrlhf_lapo.models import local_model
 from openrlhf_lapo.training.run_folder import RunFolder
@@ -79,15 +80,16 @@ def test_a_model_is_found_in_a_finished_run_or_a_checkpoint_and_not_in_an_unfini
 
 def test_the_lock_excludes_a_second_run_and_dies_with_a_killed_process(run):
     program = f"""if True:
-        from openrlhf_lapo.training.run_folder import RunFolder
-        with RunFolder({str(run.path)!r}).locked():
+        from pathlib import Path
+        from openrlhf_lapo.files import locked
+        with locked(Path({str(run.path)!r})):
             print(flush=True)
             input()
     """
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        with pytest.raises(InputError, match="another process"), run.locked():
+        with pytest.raises(InputError, match="another process"), locked(run.path):
             pass
         holder.kill()
-    with run.locked():
+    with locked(run.path):
         assert holder.returncode == -9

@@ -1,7 +1,7 @@
 """Both engines, through the pool of Ray actors that training uses."""
 
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pytest
@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 from openrlhf_lapo.cluster import reserve
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.models import Model
-from openrlhf_lapo.sampling.base import EngineConfig, Request, Weights
-from openrlhf_lapo.sampling.pool import SamplerPool
+from openrlhf_lapo.sampling.base import EngineConfig, Request, Sampling, Weights
+from openrlhf_lapo.sampling.pool import Queue, SamplerPool
 from openrlhf_lapo.sampling.transformers_engine import TransformersEngine, draw
 from openrlhf_lapo.sampling.vllm_engine import GIB, memory_share
 
@@ -28,10 +28,7 @@ def engine_config(path, **changes):
         "model_path": path,
         "dtype": "bf16",
         "stop_ids": Model(path).stop_ids,
-        "max_prompt_tokens": 400,
-        "max_new_tokens": 12,
-        "temperature": 1.0,
-        "top_p": 1.0,
+        "context_tokens": 412,
         "max_num_seqs": 64,
         "enforce_eager": True,
         "gpu_memory_utilization": None,
@@ -46,8 +43,9 @@ def pool_of(kind, config, engines=1):
         yield SamplerPool(slots, kind, config)
 
 
-def sample(engine, prompts):
-    rollouts = dict(engine.generate([Request(prompt, seed, True) for seed, prompt in enumerate(prompts)]))
+def sample(pool, prompts, temperature=1.0, max_new_tokens=12):
+    requests = [Request(prompt, seed, True) for seed, prompt in enumerate(prompts)]
+    rollouts = dict(chain.from_iterable(pool.generate(requests, Sampling(max_new_tokens, temperature, 1.0))))
     return [rollouts[index] for index in range(len(prompts))]
 
 
@@ -55,7 +53,7 @@ def worst_gap(pool, model, temperature):
     prompts = PROMPTS * 2
     return max(
         np.abs(rollout.logprobs - plain_logprobs(model, prompt, rollout.token_ids.tolist(), temperature)).mean()
-        for prompt, rollout in zip(prompts, sample(pool, prompts), strict=True)
+        for prompt, rollout in zip(prompts, sample(pool, prompts, temperature), strict=True)
     )
 
 
@@ -65,7 +63,7 @@ def worst_gap(pool, model, temperature):
 )
 def test_logprobs_follow_the_weights_through_sleep_and_wake(cluster, tmp_path, kind, model_type, tied, temperature):
     models = [random_model(tmp_path / str(seed), seed, model_type, tie_word_embeddings=tied) for seed in range(3)]
-    with pool_of(kind, engine_config(tmp_path / "0", temperature=temperature)) as pool:
+    with pool_of(kind, engine_config(tmp_path / "0")) as pool:
         assert worst_gap(pool, models[0], temperature) < 0.03
         for before, after in pairwise(models):
             pool.sleep()
@@ -82,7 +80,10 @@ def test_sampling_is_independent_and_takes_only_stop_ids_from_the_generation_con
         tmp_path
     )
     with pool_of(kind, engine_config(tmp_path), engines=2) as pool:
+        # More than the engines work on at once, so these go through the shared queue.
         rollouts = sample(pool, PROMPTS[:1] * 600)
+        probed = chain.from_iterable(pool.generate([Request([5], seed) for seed in range(9)], Sampling(3, 1, 1, 2)))
+        assert {index for index, rollout in probed if rollout.logprobs is not None} == {0, 1, 2, 3}
 
     # Under the generation config's settings, the first token would nearly always be the likeliest.
     with torch.no_grad():
@@ -104,11 +105,14 @@ def test_sampling_is_independent_and_takes_only_stop_ids_from_the_generation_con
 
 def test_a_transformers_sample_depends_on_its_seed_and_not_on_its_batch(tmp_path):
     random_model(tmp_path)
+    engine = TransformersEngine(engine_config(tmp_path, dtype="fp32"), "cpu")
+    requests = [(seed, Request(prompt, seed)) for seed, prompt in enumerate(PROMPTS * 3)]
     results = [
-        sample(TransformersEngine(engine_config(tmp_path, dtype="fp32", max_num_seqs=size), "cpu"), PROMPTS * 3)
-        for size in (1, 4)
+        {number: r.token_ids.tolist() for step in engine.generate(take, size, Sampling(12, 1, 1)) for number, r in step}
+        for size, take in ((1, Queue(requests).take), (4, Queue(requests).take))
     ]
-    assert [r.token_ids.tolist() for r in results[0]] == [r.token_ids.tolist() for r in results[1]]
+    assert results[0] == results[1]
+    assert len(results[0]) == 6
 
 
 @pytest.mark.parametrize(("top_p", "expected"), [(1.0, [0.1, 0.6, 0.0, 0.3]), (0.8, [0.0, 2 / 3, 0.0, 1 / 3])])

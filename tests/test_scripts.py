@@ -90,7 +90,7 @@ def test_both_scripts_run_on_the_real_mix(cluster, shared_data, r1_shaped_model,
     assert (tokenizer.decode(ids), exported.tokenizer.encode(prompt, add_special_tokens=False)) == (prompt, ids)
     loaded = AutoModelForCausalLM.from_pretrained(run.model_folder)
     assert loaded.dtype == torch.bfloat16
-    with pool_of("vllm", engine_config(run.model_folder, max_prompt_tokens=len(ids))) as pool:
+    with pool_of("vllm", engine_config(run.model_folder, context_tokens=len(ids) + 12)) as pool:
         (rollout,) = sample(pool, [ids])
     expected = toy_task.plain_logprobs(loaded.float(), ids, rollout.token_ids.tolist())
     assert abs(rollout.logprobs - expected).mean() < 0.1

@@ -121,10 +121,12 @@ def test_help_describes_every_setting(capsys):
 def test_commands_that_need_no_model_import_no_torch(tmp_path):
     (tmp_path / "groups.jsonl").write_text('{"id": "q", "lengths": [1, 2], "channels": {"correct": [1, 0]}}')
     (tmp_path / "budgets.json").write_text('{"version": 1, "budgets": {}}')
+    (tmp_path / "responses.jsonl").write_text('{"benchmark": "b", "id": 1, "gold": 1, "response": "", "tokens": 1}')
     program = """if True:
         import sys
         from openrlhf_lapo.cli.main import main
-        for command in ("train lapo_stage1 --dry-run", "replay groups.jsonl --method lapo_d", "budgets budgets.json"):
+        for command in ("train lapo_stage1 --dry-run", "replay groups.jsonl --method lapo_d", "budgets budgets.json",
+                        "eval --responses responses.jsonl"):
             assert main(command.split()) == 0
         sys.exit(sorted({"torch", "ray", "transformers"} & set(sys.modules)) or 0)
     """

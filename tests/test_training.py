@@ -46,7 +46,10 @@ def saved_groups(run):
 
 
 def without_times(run):
-    return [{key: value for key, value in line.items() if "time/" not in key} for line in RunFolder(run).metrics()]
+    return [
+        {key: value for key, value in line.items() if not key.startswith(("time/", "eval/"))}
+        for line in RunFolder(run).metrics()
+    ]
 
 
 def test_a_run_logs_each_step_and_exports_a_model(runs, toy):
@@ -104,7 +107,12 @@ def test_stopping_mid_episode_at_its_end_and_between_stages_matches_an_unbroken_
         train(stage(toy, tmp_path, 2))
     with pytest.raises(InputError, match="sharded over 1 ranks"):
         train(stage(toy, tmp_path, 1, {"actor.num_gpus_per_node": 2}))
-    train(stage(toy, tmp_path, 1))
+    # Validation changes nothing that is learnt.
+    validation = {"eval.steps": 3, "eval.dataset": toy / "problems.jsonl", "eval.max_new_tokens": 60}
+    train(stage(toy, tmp_path, 1, validation))
+    validated = [line for line in RunFolder(tmp_path / "1").metrics() if "eval/pass1" in line]
+    assert [line["step"] for line in validated] == [3, 4]
+    assert all(0 < line["eval/pass1"] < 100 and line["eval/truncated"] < 10 for line in validated)
     # As if the process had died after logging step 3, with step 2, the end of an episode, as its last checkpoint.
     train(stage(toy, tmp_path, 2, {"stop_after_step": 3, "ckpt.save_steps": 2}))
     shutil.rmtree(tmp_path / "2" / "checkpoints" / "step_000003")

@@ -21,10 +21,12 @@ def run(args: argparse.Namespace) -> None:
     with libraries_on_stderr():
         from openrlhf_lapo.demo.pipeline import run_demo
 
-        results = run_demo(args.run_dir, args.seed, args.device)
+        summaries = run_demo(args.run_dir, args.seed, args.device)
+    results = {name: summary["benchmarks"]["demo"] for name, summary in summaries.items()}
     base = results["base"]
     print(f"Demo task, {base['samples']:,} samples on {base['problems']} held-out problems")
     print(f"{'Model':8}{'Accuracy':>9}{'Tokens':>8}{'Change':>8}")
     for name, scores in results.items():
         change = "" if scores is base else f"{scores['tokens'] / base['tokens'] - 1:+.0%}"
         print(f"{_LABELS[name]:8}{scores['pass1']:8.1f}%{scores['tokens']:8.1f}{change:>8}".rstrip())
+    print(f"Report: {args.run_dir / 'report.html'}")

@@ -72,7 +72,7 @@ def train_base_model(folder: Path, template: str, cap: int, seed: int) -> None:
     ]
     checks = list(islice(chains(rng, held_out=False), 400))
     check = _tensors(
-        builder.encode([builder.text(chain.question) for chain in checks]),
+        builder.ids([chain.question for chain in checks]),
         builder.encode([chain.working for chain in checks]),
     )
     batches = islice(_batches(builder, tokenizer.eos_token, cap, rng), MAX_STEPS)

@@ -1,75 +1,68 @@
 """The demo from start to end. Each part is skipped if it is done, so a stopped demo continues."""
 
-import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from openrlhf_lapo.cluster import connect
 from openrlhf_lapo.demo.base_model import train_base_model
-from openrlhf_lapo.demo.task import distinct_problems
+from openrlhf_lapo.demo.task import distinct_chains, write_chains
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.files import read_versioned, write_json
+from openrlhf_lapo.evaluation.planning import default_folder
+from openrlhf_lapo.evaluation.protocol import Protocol
+from openrlhf_lapo.evaluation.report import write_report
+from openrlhf_lapo.evaluation.runner import Evaluation
+from openrlhf_lapo.files import locked, read_versioned, write_json
 from openrlhf_lapo.models import MODEL_FOLDER
-from openrlhf_lapo.problems.problem import write_problems
+from openrlhf_lapo.problems.benchmarks import load_benchmark
 from openrlhf_lapo.recipes import load_settings
 from openrlhf_lapo.settings import Settings
 from openrlhf_lapo.training.loop import train
-from openrlhf_lapo.training.measure import sample_groups
 from openrlhf_lapo.training.run_folder import VERSION, RunFolder, staged
 
-logger = logging.getLogger(__name__)
-
-TRAINING_PROBLEMS = 256
+TRAINING_PROBLEMS = 512
 HELD_OUT_PROBLEMS = 500
-# The paper's evaluation: its temperature and top-p, no declaration, and more room than training had.
-_EVALUATION = {
-    "rollout.n_samples_per_prompt": 4,
-    "rollout.temperature": 0.6,
-    "rollout.top_p": 0.95,
-    "rollout.max_new_tokens": 320,
-    "data.max_len": 384,
-}
+MODELS = ("base", "lapo_d", "lapo_i")
 
 
-def run_demo(run_dir: Path, seed: int, device: str) -> dict[str, dict[str, float]]:
-    """Returns the held-out accuracy and length of `base`, `lapo_d` and `lapo_i`."""
-    demo = RunFolder(run_dir)
-    on_gpu = device != "cpu" and torch.cuda.device_count() > 0
-    training, held_out = demo.path / "train.jsonl", demo.path / "held_out.jsonl"
+def run_demo(folder: Path, seed: int, device: str) -> dict[str, dict[str, Any]]:
+    """Returns the evaluation summary of each of MODELS."""
+    training, held_out = folder / "train.jsonl", folder / "demo.jsonl"
+    # Most CPUs have no fast bf16.
+    dtype = "bf16" if device != "cpu" and torch.cuda.device_count() else "fp32"
 
-    def settings(recipe: str, start: str, name: str, more: Mapping[str, Any] = {}) -> Settings:
-        common = {
-            "run_dir": str(demo.path / name),
-            "actor.model_name_or_path": str(demo.path / start),
-            "data.prompt_dataset": str(training),
-            "train.seed": seed,
-            "device": device,
-            # Most CPUs have no fast bf16.
-            "ds.param_dtype": "bf16" if on_gpu else "fp32",
+    def stage(recipe: str, start: str, name: str) -> Settings:
+        paths = {
+            "run_dir": folder / name,
+            "actor.model_name_or_path": folder / start,
+            "data.prompt_dataset": training,
+            "eval.dataset": held_out,
         }
-        return load_settings(recipe, {**common, **more})
+        choices = {"train.seed": seed, "device": device, "ds.param_dtype": dtype, "eval.steps": 8}
+        return load_settings(recipe, {key: str(path) for key, path in paths.items()} | choices)
 
-    stages = [settings("demo_stage1", "base", "lapo_d"), settings("demo_stage2", "lapo_d", "lapo_i")]
-    with demo.locked():
-        _claim(demo.path, seed)
-        write_problems(training, distinct_problems(TRAINING_PROBLEMS, seed, held_out=False))
-        write_problems(held_out, distinct_problems(HELD_OUT_PROBLEMS, seed, held_out=True))
-        base = demo.path / "base" / MODEL_FOLDER
+    first, second = stage("demo_stage1", "base", "lapo_d"), stage("demo_stage2", "lapo_d", "lapo_i")
+    with locked(folder):
+        _claim(folder, seed)
+        write_chains(training, distinct_chains(TRAINING_PROBLEMS, seed, held_out=False))
+        write_chains(held_out, distinct_chains(HELD_OUT_PROBLEMS, seed, held_out=True))
+        base, template = folder / "base" / MODEL_FOLDER, first.data.prompt_template
         if not base.exists():
             with staged(base) as partial:
-                train_base_model(partial, stages[0].data.prompt_template, stages[0].rollout.max_new_tokens, seed)
+                train_base_model(partial, template, first.rollout.max_new_tokens, seed)
+        # The paper's temperature and top-p, no declaration, and more room than training had.
+        cap, precision = first.eval.max_new_tokens, first.ds.param_dtype
+        protocol = Protocol(max_new_tokens=cap, prompt_template=template, dtype=precision, seed=seed)
+        evaluation = Evaluation([load_benchmark(str(held_out))], protocol, device=device, gpus=1, vllm=first.vllm)
         with connect(gpus=0 if device == "cpu" else None):
-            for stage in stages:
-                train(stage)
-            evaluation = _EVALUATION | {"data.prompt_dataset": str(held_out)}
-            return {
-                name: _evaluate(settings("demo_stage1", name, name, evaluation))
-                for name in ("base", "lapo_d", "lapo_i")
+            train(first)
+            train(second)
+            summaries = {
+                name: evaluation.run(str(folder / name), default_folder(str(folder / name))) for name in MODELS
             }
+        write_report([folder / name for name in MODELS], folder)
+    return summaries
 
 
 def _claim(folder: Path, seed: int) -> None:
@@ -79,15 +72,3 @@ def _claim(folder: Path, seed: int) -> None:
         write_json(record, {"version": VERSION, "seed": seed})
     elif (stored := read_versioned(record, VERSION)["seed"]) != seed:
         raise InputError(f"{folder} holds the demo with --seed {stored}. Pass that seed, or another --run_dir.")
-
-
-def _evaluate(settings: Settings) -> dict[str, float]:
-    path = Path(settings.run_dir, "eval", "summary.json")
-    if not path.exists():
-        logger.info("Evaluating %s on held-out problems", settings.run_dir)
-        groups = list(sample_groups(settings))
-        correct, lengths = np.concatenate([g.correct for g in groups]), np.concatenate([g.lengths for g in groups])
-        scores = {"pass1": 100 * correct.mean(), "tokens": lengths.mean()}
-        counts = {"problems": len(groups), "samples": len(correct)}
-        write_json(path, {"version": VERSION, "benchmarks": {"demo": scores | counts}, "average": scores})
-    return read_versioned(path, VERSION)["benchmarks"]["demo"]

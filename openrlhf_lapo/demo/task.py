@@ -1,10 +1,13 @@
 """The demo's task: chains of additions and subtractions, and worked solutions that check themselves too often."""
 
+import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from openrlhf_lapo.problems.problem import Problem, problem_id
+from openrlhf_lapo.files import write_text
+from openrlhf_lapo.problems.problem import problem_id
 
 STEPS = range(2, 7)
 """The difficulty levels: how many operations a chain has."""
@@ -27,10 +30,6 @@ class Chain:
     @property
     def answer(self) -> int:
         return self.start + sum(self.terms)
-
-    @property
-    def problem(self) -> Problem:
-        return Problem(problem_id(self.question), self.question, str(self.answer))
 
     @property
     def working(self) -> str:
@@ -62,9 +61,15 @@ def chains(rng: random.Random, *, held_out: bool) -> Iterator[Chain]:
             yield chain
 
 
-def distinct_problems(count: int, seed: int, *, held_out: bool) -> list[Problem]:
-    problems: dict[Problem, None] = {}
+def distinct_chains(count: int, seed: int, *, held_out: bool) -> list[Chain]:
+    found: dict[Chain, None] = {}
     stream = chains(random.Random(f"problems {seed}"), held_out=held_out)
-    while len(problems) < count:
-        problems[next(stream).problem] = None
-    return list(problems)
+    while len(found) < count:
+        found[next(stream)] = None
+    return list(found)
+
+
+def write_chains(path: Path, written: Iterable[Chain]) -> None:
+    """As a problem file, with the number of operations as each problem's level."""
+    rows = ({"question": chain.question, "answer": str(chain.answer), "level": len(chain.terms)} for chain in written)
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))

@@ -9,20 +9,10 @@ from typing import Any
 
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.files import read_json_lines, read_versioned
+from openrlhf_lapo.problems.benchmarks import Item
 
 VERSION = 1
 EVAL_FOLDER = "eval"
-
-
-@dataclass(frozen=True)
-class Item:
-    """A line of `problems/BENCHMARK.jsonl`."""
-
-    id: str
-    question: str
-    gold: str
-    level: int | None = None
-    """The benchmark's own difficulty, where it has one."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """LAPO's two stages (arXiv 2507.15758). Defaults follow the paper; its authors' released code is a set of options."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -11,12 +12,19 @@ from openrlhf_lapo.methods.base import Budget, Floats, Group, Method
 from openrlhf_lapo.problems.prompts import Declaration
 
 STATISTICS: dict[str, Callable[..., Any]] = {"median": np.median, "mean": np.mean, "min": np.min}
+_DECLARED = re.compile(r"I will answer the question with (\d{1,9})(?: to (\d{1,9}))? tokens")
 
 
 def band(lengths: Floats | Sequence[int]) -> tuple[float, float]:
     """P30 and P70, interpolated and not rounded."""
     low, high = np.percentile(lengths, [30, 70])
     return float(low), float(high)
+
+
+def declared_budget(response: str) -> int | None:
+    """The budget that a response declares of its own accord, near its start. A range counts as its middle."""
+    match = _DECLARED.search(response, 0, 300)
+    return (int(match[1]) + int(match[2] or match[1])) // 2 if match else None
 
 
 class _Stage(Method):

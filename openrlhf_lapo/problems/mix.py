@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.files import write_json
+from openrlhf_lapo.files import read_versioned, write_json
 from openrlhf_lapo.problems.catalog import BENCHMARKS, CATALOG
 from openrlhf_lapo.problems.columns import Table, entries, lost_backslash, read_column
 from openrlhf_lapo.problems.overlap import BenchmarkIndex, DistinctProblems
@@ -53,6 +53,17 @@ class MixRecord:
 
 def record_path(mix: Path) -> Path:
     return mix.with_suffix(".record.json")
+
+
+def mix_counts(mix: Path, problems: list[Problem]) -> dict[str, int] | None:
+    """How many problems each training set gave, if `problems` come from a mix that `prepare_mix` wrote to `mix`."""
+    if mix.suffix != ".jsonl" or not record_path(mix).is_file():
+        return None
+    record = read_versioned(record_path(mix), RECORD_VERSION)
+    # A few over-long prompts may have been left out.
+    if not 0.99 * record["problems"] <= len(problems) <= record["problems"]:
+        return None
+    return {name: record["training_sets"].get(name, {"drawn": 0})["drawn"] for name in ("deepscaler", "math_train")}
 
 
 def prepare_mix(

@@ -69,3 +69,6 @@ class PromptBuilder:
         # A chat template writes its own BOS, and the paper's template is used without one.
         encoded = self._tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
         return encoded["input_ids"]
+
+    def ids(self, questions: Sequence[str], declaration: Declaration | None = None) -> list[list[int]]:
+        return self.encode([self.text(question, declaration) for question in questions])

@@ -41,7 +41,10 @@ def load_problems(
     answer_key: str | None = None,
 ) -> list[Problem]:
     """The problems of a file, a `datasets` folder, a catalogue name or a hub id, in order and with unique ids."""
-    table = read_source(source, split, config, question_key, answer_key)
+    return usable_problems(read_source(source, split, config, question_key, answer_key))
+
+
+def usable_problems(table: Table) -> list[Problem]:
     screened = screen(table)
     if screened.damaged:
         logger.warning(f"{table.source}: kept {_describe(_DAMAGED_QUESTION, screened.damaged, table.unit)}")

@@ -55,7 +55,7 @@ def read_named(
     else:
         advice = (
             f"To work without the hub, put {named.stem}.jsonl and the other sets you need in a folder, "
-            f"and run `lapo data prepare --from FOLDER` or set {DATA_DIR_VARIABLE}=FOLDER."
+            f"and set {DATA_DIR_VARIABLE}=FOLDER, or pass --from FOLDER to `lapo data prepare` or `lapo eval`."
         )
         table = _read_dataset(named.hub_id, named.split, named.config, advice)
         table = replace(

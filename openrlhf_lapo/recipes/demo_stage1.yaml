@@ -5,19 +5,22 @@ method:
 actor:
   model_name_or_path: runs/demo/base
   num_gpus_per_node: 1
-  adam: {lr: 3.0e-4}
+  adam: {lr: 1.0e-4}
 data:
   prompt_dataset: runs/demo/train.jsonl
   prompt_template: "{question}<think>"
   max_len: 224
 rollout:
-  batch_size: 16
+  batch_size: 32
   max_new_tokens: 160
-train:
-  batch_size: 64
 ds:
   use_liger_kernel: false
 vllm:
   enforce_eager: true
+eval:
+  dataset: runs/demo/demo.jsonl
+  max_samples: 200
+  n_samples_per_prompt: 1
+  max_new_tokens: 320
 ckpt:
   save_steps: 20

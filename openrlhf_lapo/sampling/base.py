@@ -1,6 +1,6 @@
 """What goes into a sampling engine and what comes out. Token ids only: no engine sees text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,7 +9,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from openrlhf_lapo.models import Model
+from openrlhf_lapo.settings import Vllm
+
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    probes: int = 0
+    """Each engine returns log-probs for its first so many requests. For all, they would slow vLLM by half."""
 
 
 @dataclass(frozen=True)
@@ -17,16 +29,20 @@ class EngineConfig:
     model_path: Path
     dtype: str
     stop_ids: tuple[int, ...]
-    max_prompt_tokens: int
-    max_new_tokens: int
-    temperature: float
-    top_p: float
+    context_tokens: int
+    """The most that a prompt and its response come to."""
     max_num_seqs: int
     enforce_eager: bool
     gpu_memory_utilization: float | None
     weight_bytes: int
     learner_bytes: int = 0
     """GPU memory that an idle learner keeps on the engine's device."""
+
+    @classmethod
+    def of(cls, model: Model, dtype: str, context_tokens: int, vllm: Vllm, learner_bytes: int = 0) -> "EngineConfig":
+        weight_bytes = model.parameter_count * DTYPES[dtype].itemsize
+        sizes: dict[str, Any] = {"weight_bytes": weight_bytes, "learner_bytes": learner_bytes}
+        return cls(model.path, dtype, model.stop_ids, context_tokens, **vllm.model_dump() | sizes)
 
 
 @dataclass(frozen=True)
@@ -65,9 +81,14 @@ class Weights:
             yield name, torch.from_numpy(array).view(dtype)
 
 
+Take = Callable[[int], list[tuple[int, Request]]]
+"""Gives up to so many numbered requests. Fewer means that no more will come."""
+Finished = list[tuple[int, Rollout]]
+
+
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
-        """Yields each request's position and rollout as it finishes."""
+    def generate(self, take: Take, at_once: int, sampling: Sampling) -> Iterator[Finished]:
+        """Works on up to `at_once` requests until `take` runs dry. Yields what each decoding step finished."""
 
     def sleep(self) -> None:
         """Gives the GPU's memory to the learner. Only `wake` may follow."""

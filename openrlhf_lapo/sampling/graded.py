@@ -1,14 +1,13 @@
 """Samples a group of responses for each problem, and grades them while sampling goes on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from openrlhf_lapo.grading.pool import Grader, Verdict
-from openrlhf_lapo.problems.problem import Problem
-from openrlhf_lapo.sampling.base import Request, Rollout
+from openrlhf_lapo.sampling.base import Request, Rollout, Sampling
 from openrlhf_lapo.sampling.pool import SamplerPool
 
 
@@ -29,22 +28,26 @@ class GradedSampler:
     grader: Grader
     tokenizer: Any
 
+    def stream(
+        self, requests: Sequence[Request], golds: Sequence[str], sampling: Sampling
+    ) -> Iterator[tuple[int, Response]]:
+        """Yields each request's index and response as it finishes."""
+        for finished in self.pool.generate(requests, sampling):
+            texts = [self.tokenizer.decode(rollout.token_ids, skip_special_tokens=True) for _, rollout in finished]
+            verdicts = self.grader.grade((golds[index], text) for (index, _), text in zip(finished, texts, strict=True))
+            for (index, rollout), text, verdict in zip(finished, texts, verdicts, strict=True):
+                yield index, Response(rollout, text, verdict)
+
     def sample(
         self,
-        problems: Sequence[Problem],
+        golds: Sequence[str],
         prompts: Sequence[list[int]],
         group_size: int,
+        sampling: Sampling,
         seed: Sequence[int],
-        probes_per_engine: int = 0,
     ) -> list[list[Response]]:
-        """One list for each problem, in the order given. Probes are the rollouts that come with log-probs."""
-        seeds = np.random.default_rng(seed).integers(2**63, size=len(problems) * group_size).tolist()
-        probes = probes_per_engine * len(self.pool.actors)
-        requests = [Request(prompts[i // group_size], seed, i < probes) for i, seed in enumerate(seeds)]
-        pending = {}
-        for index, rollout in self.pool.generate(requests):
-            text = self.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
-            pending[index] = rollout, text, self.grader.submit(problems[index // group_size].answer, text)
-        ordered = (pending[index] for index in range(len(requests)))
-        responses = [Response(rollout, text, verdict.result()) for rollout, text, verdict in ordered]
-        return [responses[start : start + group_size] for start in range(0, len(responses), group_size)]
+        """A group for each prompt, in order."""
+        seeds = np.random.default_rng(seed).integers(2**63, size=len(prompts) * group_size).tolist()
+        requests = [Request(prompts[index // group_size], seed) for index, seed in enumerate(seeds)]
+        responses = dict(self.stream(requests, [gold for gold in golds for _ in range(group_size)], sampling))
+        return [[responses[group * group_size + i] for i in range(group_size)] for group in range(len(prompts))]

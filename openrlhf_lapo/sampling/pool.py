@@ -1,16 +1,26 @@
 """One sampling engine in each slot, as Ray actors."""
 
+import itertools
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
 
 from openrlhf_lapo.cluster import Slots, enter_slot, get
-from openrlhf_lapo.sampling.base import Engine, EngineConfig, Request, Rollout, Weights
+from openrlhf_lapo.sampling.base import Engine, EngineConfig, Finished, Request, Sampling, Weights
 
 _SEND_EVERY_S = 0.5
+
+
+class Queue:
+    def __init__(self, requests: list[tuple[int, Request]]) -> None:
+        self._waiting = iter(requests)
+
+    def take(self, count: int) -> list[tuple[int, Request]]:
+        return list(itertools.islice(self._waiting, count))
 
 
 class Sampler:
@@ -31,14 +41,22 @@ class Sampler:
 
             self.engine = TransformersEngine(config, device)
 
-    def generate(self, requests: Sequence[Request], indices: range) -> Iterator[list[tuple[int, Rollout]]]:
-        finished, sent = [], time.monotonic()
-        for position, rollout in self.engine.generate(requests):
-            finished.append((indices[position], rollout))
-            if time.monotonic() - sent > _SEND_EVERY_S:
-                yield finished
-                finished, sent = [], time.monotonic()
-        yield finished
+    def generate(self, source: Any, at_once: int, sampling: Sampling) -> Iterator[Finished]:
+        """`source` is this engine's own numbered requests, or the queue actor that all engines share."""
+        own, taken = Queue(source) if isinstance(source, list) else None, itertools.count()
+
+        def take(count: int) -> list[tuple[int, Request]]:
+            batch = own.take(count) if own else get(source.take.remote(count))
+            return [(i, replace(r, with_logprobs=True) if next(taken) < sampling.probes else r) for i, r in batch]
+
+        unsent: Finished = []
+        sent = time.monotonic()
+        for finished in self.engine.generate(take, at_once, sampling):
+            unsent += finished
+            if unsent and time.monotonic() - sent > _SEND_EVERY_S:
+                yield unsent
+                unsent, sent = [], time.monotonic()
+        yield unsent
 
     def sleep(self) -> None:
         self.engine.sleep()
@@ -53,20 +71,26 @@ class SamplerPool:
     def __init__(self, slots: Slots, kind: str, config: EngineConfig) -> None:
         if kind == "auto":
             kind = "vllm" if slots.device == "cuda" else "transformers"
+        self._at_once = config.max_num_seqs
         sampler = slots.remote(Sampler)
         self.actors = [sampler.options(**slots.place(index)).remote() for index in range(slots.count)]
         self._started = [actor.start.remote(kind, config, slots.device, i) for i, actor in enumerate(self.actors)]
 
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
-        """Yields each request's index and rollout, in the order of finishing.
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
+        """Yields requests' indices and rollouts as they finish.
 
-        Requests are dealt in turn, which spreads each group, and so each long problem, over all engines.
+        Requests that all fit at once are dealt in turn, which spreads each group, and so each long problem, over the
+        engines. More than that wait in one queue, in order, for whichever engine has room.
         """
         get(self._started)
-        count = len(self.actors)
+        count, numbered = len(self.actors), list(enumerate(requests))
+        if count == 1 or len(requests) <= count * self._at_once:
+            sources = [numbered[first::count] for first in range(count)]
+        else:
+            sources = [ray.remote(num_cpus=0)(Queue).remote(numbered)] * count
         streams = [
-            actor.generate.remote(requests[first::count], range(first, len(requests), count))
-            for first, actor in enumerate(self.actors)
+            actor.generate.remote(source, self._at_once, sampling)
+            for actor, source in zip(self.actors, sources, strict=True)
         ]
         while streams:
             (stream,), _ = ray.wait(streams)
@@ -74,7 +98,7 @@ class SamplerPool:
             if reference is None:
                 streams.remove(stream)
             else:
-                yield from get(reference)
+                yield get(reference)
 
     def sleep(self) -> None:
         get(self._started)

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Request, Rollout, Weights
+from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Finished, Request, Rollout, Sampling, Take, Weights
+
+_PROMPT_TOKENS_AT_ONCE = 32768
 
 
 class TransformersEngine:
@@ -17,11 +19,12 @@ class TransformersEngine:
         self._device = device
         self._model = AutoModelForCausalLM.from_pretrained(config.model_path, dtype=DTYPES[config.dtype]).to(device)
 
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
-        size = self._config.max_num_seqs
-        for start in range(0, len(requests), size):
-            for row, rollout in self._decode(requests[start : start + size]):
-                yield start + row, rollout
+    def generate(self, take: Take, at_once: int, sampling: Sampling) -> Iterator[Finished]:
+        while batch := take(at_once):
+            for part in _parts(batch):
+                numbers, requests = zip(*part, strict=True)
+                for finished in self._decode(requests, sampling):
+                    yield [(numbers[row], rollout) for row, rollout in finished]
 
     def sleep(self) -> None:
         torch.cuda.empty_cache()
@@ -32,9 +35,9 @@ class TransformersEngine:
             self._model.get_parameter(name).copy_(tensor)
 
     @torch.inference_mode()
-    def _decode(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
+    def _decode(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
         """Unlike `generate` in transformers, it reads each distinct prompt once and drops rows as they finish."""
-        config, device = self._config, self._device
+        device = self._device
         prompts: dict[tuple[int, ...], int] = {}
         source = [prompts.setdefault(tuple(request.prompt_ids), len(prompts)) for request in requests]
         ids = pad_sequence([torch.tensor(prompt, device=device) for prompt in prompts], True, -1, "left")
@@ -45,19 +48,23 @@ class TransformersEngine:
         cache.batch_select_indices(source)
         logits, mask, positions = output.logits[source, -1], mask[source], positions[source, -1:]
 
-        draws = [np.random.default_rng(request.seed).random(config.max_new_tokens, np.float32) for request in requests]
+        draws = [
+            np.random.default_rng(request.seed).random(sampling.max_new_tokens, np.float32) for request in requests
+        ]
         uniforms = torch.from_numpy(np.stack(draws)).to(device)
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
         logprobs = torch.zeros_like(uniforms)
-        stop_ids = torch.tensor(config.stop_ids, device=device)
+        stop_ids = torch.tensor(self._config.stop_ids, device=device)
         rows = torch.arange(len(requests), device=device)
-        for step in range(config.max_new_tokens):
-            token, logprobs[rows, step] = draw(logits, uniforms[rows, step], config.temperature, config.top_p)
+        for step in range(sampling.max_new_tokens):
+            token, logprobs[rows, step] = draw(logits, uniforms[rows, step], sampling.temperature, sampling.top_p)
             tokens[rows, step] = token
-            done = torch.isin(token, stop_ids) | (step + 1 == config.max_new_tokens)
+            done = torch.isin(token, stop_ids) | (step + 1 == sampling.max_new_tokens)
+            finished = []
             for row in rows[done].tolist():
                 values = logprobs[row, : step + 1].tolist() if requests[row].with_logprobs else None
-                yield row, Rollout.of(tokens[row, : step + 1].tolist(), values, config)
+                finished.append((row, Rollout.of(tokens[row, : step + 1].tolist(), values, self._config)))
+            yield finished
             if done.all():
                 return
             if done.any():
@@ -66,6 +73,15 @@ class TransformersEngine:
                 rows, token, mask, positions = rows[alive], token[alive], mask[alive], positions[alive]
             mask, positions = torch.nn.functional.pad(mask, (0, 1), value=True), positions + 1
             logits = self._model(token[:, None], mask, positions, cache, use_cache=True).logits[:, -1]
+
+
+def _parts(batch: list[tuple[int, Request]]) -> Iterator[list[tuple[int, Request]]]:
+    """Prompts are padded to the longest, so long ones go in small batches of their like."""
+    waiting = sorted(batch, key=lambda numbered: -len(numbered[1].prompt_ids))
+    while waiting:
+        size = max(_PROMPT_TOKENS_AT_ONCE // len(waiting[0][1].prompt_ids), 1)
+        yield waiting[:size]
+        waiting = waiting[size:]
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:

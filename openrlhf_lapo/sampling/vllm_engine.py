@@ -2,15 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from openrlhf_lapo import patches
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Request, Rollout, Weights
+from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Finished, Request, Rollout, Sampling, Take, Weights
 
 GIB = 2**30
 # CUDA contexts, NCCL's buffers and CUDA graphs, which no share counts.
@@ -45,12 +44,12 @@ def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
         "dtype": DTYPES[config.dtype],
         # Otherwise the model's own temperature, top-p, top-k and penalties become the defaults.
         "generation_config": "vllm",
-        "max_model_len": config.max_prompt_tokens + config.max_new_tokens,
+        "max_model_len": config.context_tokens,
         "max_num_seqs": config.max_num_seqs,
         "enable_prefix_caching": True,
         "use_tqdm_on_load": False,
         # The learner's log-probs are those after temperature.
-        "logprobs_mode": "raw_logprobs" if config.temperature == 1 else "processed_logprobs",
+        "logprobs_mode": "processed_logprobs",
     }
     if device == "cpu":
         return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": GIB // 2, "gpu_memory_utilization": 0.05}
@@ -60,7 +59,7 @@ def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
         share = memory_share(free, total, config.learner_bytes, config.weight_bytes)
     return arguments | {
         "enforce_eager": config.enforce_eager,
-        "enable_sleep_mode": True,
+        "enable_sleep_mode": config.learner_bytes > 0,
         "gpu_memory_utilization": share,
         "enable_flashinfer_autotune": False,
     }
@@ -82,32 +81,40 @@ class VllmEngine:
         # Each reload would warn about the layers that have nothing to load, such as the rotary embedding.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
 
-    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Rollout]]:
+    def generate(self, take: Take, at_once: int, sampling: Sampling) -> Iterator[Finished]:
+        engine, running, more = self._llm.llm_engine, 0, True
+        while more or running:
+            if more and running < at_once:
+                batch = take(at_once - running)
+                running += len(batch)
+                more = running == at_once
+                for number, request in batch:
+                    self._add(number, request, sampling)
+            outputs = engine.step() if running else []
+            running -= len(outputs)
+            yield [(int(output.request_id), self._rollout(output.outputs[0])) for output in outputs]
+
+    def _add(self, number: int, request: Request, sampling: Sampling) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        config, engine = self._config, self._llm.llm_engine
-        # Seeding each request would slow every decoding step. The engine's generators are seeded instead, from its
-        # own requests, so that engines differ and a resumed run does not replay the first steps' random numbers.
-        for request in requests[:1]:
-            torch.manual_seed(request.seed)
-            np.random.seed(request.seed % 2**32)
-        prompts = engine.renderer.render_cmpl([{"prompt_token_ids": request.prompt_ids} for request in requests])
-        for position, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
-            parameters = SamplingParams(
-                temperature=config.temperature,
-                top_p=config.top_p,
-                max_tokens=config.max_new_tokens,
-                stop_token_ids=list(config.stop_ids),
-                logprobs=0 if request.with_logprobs else None,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            engine.add_request(str(position), prompt, parameters)
-        while engine.has_unfinished_requests():
-            for output in engine.step():
-                ids, steps = output.outputs[0].token_ids, output.outputs[0].logprobs
-                logprobs = steps and [step[token].logprob for token, step in zip(ids, steps, strict=True)]
-                yield int(output.request_id), Rollout.of(ids, logprobs, config)
+        parameters = SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            max_tokens=sampling.max_new_tokens,
+            seed=request.seed,
+            stop_token_ids=list(self._config.stop_ids),
+            logprobs=0 if request.with_logprobs else None,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        engine = self._llm.llm_engine
+        (prompt,) = engine.renderer.render_cmpl([{"prompt_token_ids": request.prompt_ids}])
+        engine.add_request(str(number), prompt, parameters)
+
+    def _rollout(self, completion: Any) -> Rollout:
+        ids, steps = completion.token_ids, completion.logprobs
+        logprobs = steps and [step[token].logprob for token, step in zip(ids, steps, strict=True)]
+        return Rollout.of(ids, logprobs, self._config)
 
     def sleep(self) -> None:
         # Level 2 drops the weights instead of copying them to the host: new ones come with the next wake.

@@ -12,13 +12,14 @@ from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.methods.base import Budget, Group
 from openrlhf_lapo.methods.records import BUDGETS_FILE, BudgetTable
 from openrlhf_lapo.models import Model
+from openrlhf_lapo.problems.benchmarks import Item, load_benchmark
 from openrlhf_lapo.problems.mix import DEFAULT_MIX, prepare_mix
 from openrlhf_lapo.problems.problem import Problem
 from openrlhf_lapo.problems.prompts import PromptBuilder
 from openrlhf_lapo.problems.reading import load_problems
-from openrlhf_lapo.sampling.base import DTYPES, EngineConfig
+from openrlhf_lapo.sampling.base import EngineConfig, Sampling
 from openrlhf_lapo.sampling.graded import Response
-from openrlhf_lapo.settings import Settings
+from openrlhf_lapo.settings import Eval, Rollout, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,11 @@ class Inputs:
     problems: list[Problem]
     budgets: dict[str, Budget]
     """The table that the run starts from."""
-    longest_prompt: int
-    """In tokens, whatever budget is declared."""
+    validation: list[Item]
+    training_context: int
+    """The most tokens that a prompt and its response come to, whatever budget is declared."""
+    sampler_context: int
+    """The same with validation."""
 
     @classmethod
     def gather(cls, settings: Settings) -> "Inputs":
@@ -40,27 +44,19 @@ class Inputs:
         problems = _load_problems(settings)
         budgets = _starting_budgets(settings, model, problems) if settings.method.needs_budgets else {}
         problems, longest = _within_prompt_cap(settings, prompts, problems, budgets)
-        context, limit = longest + settings.rollout.max_new_tokens, model.config.max_position_embeddings
-        if context > limit:
-            raise InputError(
-                f"the longest prompt ({longest} tokens) and --rollout.max_new_tokens need {context} positions, "
-                f"and the model has {limit}. Lower --data.max_len and --rollout.max_new_tokens."
-            )
-        return cls(model, prompts, problems, budgets, longest)
+        contexts, validation = [model.require_context(longest, settings.rollout.max_new_tokens)], []
+        if settings.eval.steps:
+            validation = load_benchmark(settings.eval.dataset).items[: settings.eval.max_samples]
+            longest = max(map(len, prompts.ids([item.question for item in validation])))
+            contexts.append(model.require_context(longest, settings.eval.max_new_tokens))
+        return cls(model, prompts, problems, budgets, validation, contexts[0], max(contexts))
 
     def engine_config(self, settings: Settings, learner_bytes: int = 0) -> EngineConfig:
-        return EngineConfig(
-            model_path=self.model.path,
-            dtype=settings.ds.param_dtype,
-            stop_ids=self.model.stop_ids,
-            max_prompt_tokens=self.longest_prompt,
-            max_new_tokens=settings.rollout.max_new_tokens,
-            temperature=settings.rollout.temperature,
-            top_p=settings.rollout.top_p,
-            weight_bytes=self.model.parameter_count * DTYPES[settings.ds.param_dtype].itemsize,
-            learner_bytes=learner_bytes,
-            **settings.vllm.model_dump(),
-        )
+        return EngineConfig.of(self.model, settings.ds.param_dtype, self.sampler_context, settings.vllm, learner_bytes)
+
+
+def sampling_of(section: Rollout | Eval, probes: int = 0) -> Sampling:
+    return Sampling(section.max_new_tokens, section.temperature, section.top_p, probes)
 
 
 def make_group(problem: Problem, responses: Sequence[Response], budget: Budget | None, settings: Settings) -> Group:
@@ -121,9 +117,7 @@ def _within_prompt_cap(
     # Digits can merge in other ways in other numbers, so the trial declaration has a digit to spare.
     widest = largest * 10 + 9
     declaration = method.declaration(Budget(widest, solved=True, lengths=(widest,)), cap)
-    lengths = [
-        len(ids) for ids in prompts.encode([prompts.text(problem.question, declaration) for problem in problems])
-    ]
+    lengths = [len(ids) for ids in prompts.ids([problem.question for problem in problems], declaration)]
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= limit]
     if len(kept) < len(problems):
         message = (

@@ -13,36 +13,37 @@ import numpy as np
 
 from openrlhf_lapo.cluster import get, reserve
 from openrlhf_lapo.errors import InputError, RunError
-from openrlhf_lapo.files import read_versioned, write_json
+from openrlhf_lapo.files import locked, write_json
 from openrlhf_lapo.grading.pool import Grader
 from openrlhf_lapo.methods.base import Group
 from openrlhf_lapo.methods.records import BudgetTable
+from openrlhf_lapo.models import ORIGIN_FILE, ORIGIN_VERSION
+from openrlhf_lapo.problems.mix import mix_counts
 from openrlhf_lapo.problems.problem import Problem, digest, fingerprint
 from openrlhf_lapo.sampling.graded import GradedSampler
 from openrlhf_lapo.sampling.pool import SamplerPool
 from openrlhf_lapo.settings import Settings
-from openrlhf_lapo.training.inputs import Inputs, make_group
+from openrlhf_lapo.training.inputs import Inputs, make_group, sampling_of
 from openrlhf_lapo.training.learners import Learners
 from openrlhf_lapo.training.plan import Sample
 from openrlhf_lapo.training.policy import check_supported
 from openrlhf_lapo.training.reporting import Reporter, rollout_metrics, timed
-from openrlhf_lapo.training.run_folder import ORIGIN_FILE, VERSION, Checkpoint, RunFolder
+from openrlhf_lapo.training.run_folder import Checkpoint, RunFolder
 from openrlhf_lapo.training.store import budget_store
 from openrlhf_lapo.training.strategy import idle_bytes
 
 logger = logging.getLogger(__name__)
 
-# Log-probs for every rollout would slow vLLM by more than half.
 _PROBES_PER_ENGINE = 2
 # Every random choice follows from (seed, stream, episode or step), so a checkpoint needs no generator's state.
-_PROBLEM_ORDER, _SAMPLING, _SAMPLE_ORDER = range(3)
+_PROBLEM_ORDER, _SAMPLING, _SAMPLE_ORDER, _VALIDATION = range(4)
 _RECORDED_PACKAGES = {"openrlhf-lapo", "openrlhf", "torch", "deepspeed", "ray", "transformers", "vllm", "math-verify"}
 
 
 def train(settings: Settings) -> Path | None:
     """Trains or resumes the run in `settings.run_dir`. Returns its model, or None if it was asked to stop early."""
     inputs = Inputs.gather(settings)
-    check_supported(inputs.model.config, inputs.longest_prompt + settings.rollout.max_new_tokens)
+    check_supported(inputs.model.config, inputs.training_context)
     total_steps = settings.total_steps(len(inputs.problems))
     if not total_steps:
         raise InputError(
@@ -50,7 +51,7 @@ def train(settings: Settings) -> Path | None:
             f"{settings.rollout.batch_size}. Lower it, or add problems."
         )
     run = RunFolder(settings.run_dir)
-    with run.locked():
+    with locked(run.path):
         run.claim(_describe(settings, inputs, total_steps))
         if run.model_folder.exists():
             logger.info("The run in %s has already finished", run.path)
@@ -75,13 +76,12 @@ def train(settings: Settings) -> Path | None:
 
 
 def _describe(settings: Settings, inputs: Inputs, total_steps: int) -> dict[str, Any]:
-    origin = inputs.model.path / ORIGIN_FILE
-    base = read_versioned(origin, VERSION)["base_model"] if origin.exists() else settings.actor.model_name_or_path
     installed = {(package.name or "").replace("_", "-"): package for package in distributions()}
     budgets = [(key, budget.n, budget.solved) for key, budget in inputs.budgets.items()]
     return {
         "settings": settings.model_dump(mode="json"),
-        "base_model": base,
+        "base_model": inputs.model.origin["base_model"],
+        "mix": mix_counts(Path(settings.data.prompt_dataset), inputs.problems),
         "problems": len(inputs.problems),
         "steps": total_steps,
         "updates": total_steps * settings.updates_per_step,
@@ -145,6 +145,10 @@ class Trainer:
             metrics: dict[str, Any] = {"step": step}
             with timed(metrics, "step"):
                 groups, example = self._step(step, metrics)
+            every = self.settings.eval.steps
+            if every and (step % every == 0 or step == self.settings.total_steps(len(self.inputs.problems))):
+                with timed(metrics, "eval"):
+                    metrics |= self._validate()
             self.run.record_step(metrics, groups, example)
             self.reporter.report(metrics)
             if step % self.settings.ckpt.save_steps == 0 or step == last:
@@ -165,7 +169,11 @@ class Trainer:
             self.sampler.pool.wake(self.learners.export_weights())
         with timed(metrics, "sample"):
             group_size, seed = settings.rollout.n_samples_per_prompt, [settings.train.seed, _SAMPLING, step]
-            responses = self.sampler.sample(problems, prompts, group_size, seed, _PROBES_PER_ENGINE)
+            golds, sampling = (
+                [problem.answer for problem in problems],
+                sampling_of(settings.rollout, _PROBES_PER_ENGINE),
+            )
+            responses = self.sampler.sample(golds, prompts, group_size, sampling, seed)
         with timed(metrics, "sleep"):
             self.sampler.pool.sleep()
 
@@ -188,6 +196,19 @@ class Trainer:
         example = {"id": problems[0].id, "gold": problems[0].answer, "prompt": texts[0]}
         return groups, example | {"responses": [response.text for response in responses[0]]}
 
+    def _validate(self) -> dict[str, float]:
+        """From the prompt without a declaration, and with the same seeds each time, so that curves are less noisy."""
+        items, options = self.inputs.validation, self.settings.eval
+        golds, prompts = [item.gold for item in items], self.inputs.prompts.ids([item.question for item in items])
+        seed = [self.settings.train.seed, _VALIDATION]
+        self.sampler.pool.wake(self.learners.export_weights())
+        groups = self.sampler.sample(golds, prompts, options.n_samples_per_prompt, sampling_of(options), seed)
+        self.sampler.pool.sleep()
+        rows = [(100 * r.verdict.correct, r.length, 100 * r.rollout.truncated) for group in groups for r in group]
+        pass1, tokens, truncated = np.mean(rows, axis=0).tolist()
+        logger.info("Validation on %s: pass@1 %.1f%%, %.0f tokens", options.dataset, pass1, tokens)
+        return {"eval/pass1": pass1, "eval/tokens": tokens, "eval/truncated": truncated}
+
     def _check_gap(self, gap: float) -> None:
         # vLLM may report log-probs within the nucleus, which are higher by up to log(1 / top_p).
         if not gap <= self.settings.train.max_logprob_gap - math.log(self.settings.rollout.top_p):
@@ -203,7 +224,6 @@ class Trainer:
         with timed(timing, "save"), self.run.new_checkpoint(step, ranks, keep) as checkpoint:
             self.learners.save(checkpoint.state_folder, checkpoint.model_folder)
             BudgetTable.made_by(self.settings.method, get(self.store.snapshot.remote())).write(checkpoint.budgets_file)
-            base = read_versioned(self.run.config_file, VERSION)["base_model"]
-            origin = {"version": VERSION, "base_model": base, "method": self.settings.method.name, "step": step}
-            write_json(checkpoint.model_folder / ORIGIN_FILE, origin)
+            origin = self.inputs.model.origin | {"method": self.settings.method.name, "step": step}
+            write_json(checkpoint.model_folder / ORIGIN_FILE, {"version": ORIGIN_VERSION, **origin})
         logger.info("Saved step %d in %.1f s", step, timing["time/save"])

@@ -1,26 +1,24 @@
-"""Sampling without training: to measure budgets, or to score a model."""
-
-from collections.abc import Iterator
+"""Measures budgets for a model that came without them."""
 
 from tqdm import tqdm
 
 from openrlhf_lapo.cluster import reserve
 from openrlhf_lapo.grading.pool import Grader
-from openrlhf_lapo.methods.base import Group
 from openrlhf_lapo.methods.lapo import Discovery
 from openrlhf_lapo.methods.records import BudgetTable
 from openrlhf_lapo.sampling.graded import GradedSampler
 from openrlhf_lapo.sampling.pool import SamplerPool
 from openrlhf_lapo.settings import Settings
-from openrlhf_lapo.training.inputs import Inputs, make_group
+from openrlhf_lapo.training.inputs import Inputs, make_group, sampling_of
 
 # Enough to keep the engines full, and few enough for their responses to fit in memory.
-_PROBLEMS_AT_ONCE = 512
+_PROBLEMS_AT_ONCE = 1024
 
 
-def sample_groups(settings: Settings) -> Iterator[Group]:
-    """One graded group for each problem, from the prompt without a declaration."""
-    inputs = Inputs.gather(settings)
+def measure_budgets(settings: Settings) -> BudgetTable:
+    """The table that one episode of Discovery would leave if it did not train."""
+    method, rollout = Discovery(statistic=getattr(settings.method, "statistic", "median")), settings.rollout
+    inputs, budgets = Inputs.gather(settings.model_copy(update={"method": method})), {}
     with (
         reserve(settings.ranks, cpu_only=settings.device == "cpu") as slots,
         Grader() as grader,
@@ -30,16 +28,11 @@ def sample_groups(settings: Settings) -> Iterator[Group]:
         sampler = GradedSampler(pool, grader, inputs.model.tokenizer)
         for start in range(0, len(inputs.problems), _PROBLEMS_AT_ONCE):
             problems = inputs.problems[start : start + _PROBLEMS_AT_ONCE]
-            prompts = inputs.prompts.encode([inputs.prompts.text(problem.question) for problem in problems])
-            size, seed = settings.rollout.n_samples_per_prompt, [settings.train.seed, start]
-            for problem, responses in zip(problems, sampler.sample(problems, prompts, size, seed), strict=True):
-                yield make_group(problem, responses, None, settings)
+            golds, prompts = [p.answer for p in problems], inputs.prompts.ids([p.question for p in problems])
+            seed = [settings.train.seed, start]
+            groups = sampler.sample(golds, prompts, rollout.n_samples_per_prompt, sampling_of(rollout), seed)
+            for problem, responses in zip(problems, groups, strict=True):
+                group = make_group(problem, responses, None, settings)
+                budgets[problem.id] = method.next_budget(group, rollout.max_new_tokens)
             progress.update(len(problems))
-
-
-def measure_budgets(settings: Settings) -> BudgetTable:
-    """The table that one episode of Discovery would leave if it did not train."""
-    method = Discovery(statistic=getattr(settings.method, "statistic", "median"))
-    groups = sample_groups(settings.model_copy(update={"method": method}))
-    cap = settings.rollout.max_new_tokens
-    return BudgetTable.made_by(method, {group.id: method.next_budget(group, cap) for group in groups})
+    return BudgetTable.made_by(method, budgets)

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.files import publish, read_versioned, write_json, write_text
 from openrlhf_lapo.methods.base import Group
@@ -19,8 +17,6 @@ from openrlhf_lapo.models import MODEL_FOLDER
 from openrlhf_lapo.schema import flatten
 
 VERSION = 1
-ORIGIN_FILE = "origin.json"
-_LOCK_FILE = ".lock"
 _LOG_SUFFIXES = (".log", ".out", ".err")
 
 # These change speed, memory, place or logging, but not what is learnt. A run may resume with other values.
@@ -37,6 +33,7 @@ _FREE_SETTINGS = (
     "vllm.",
     "ckpt.",
     "logger.",
+    "eval.",
     # What these name is compared by its fingerprint, so that files can move.
     "actor.model_name_or_path",
     "data.prompt_dataset",
@@ -73,22 +70,6 @@ class RunFolder:
         self.config_file = self.path / "config.json"
         self._metrics_file = self.path / "metrics.jsonl"
         self._checkpoints = self.path / "checkpoints"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock when the process ends, however it ends."""
-        lock = FileLock(self.path / _LOCK_FILE, blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is using {self.path}. Wait for it, or pass another --run_dir.") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}. Pass another --run_dir.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def require_empty(self) -> None:
         """Logs may be there already: a shell or a scheduler opens them before the command starts."""
