@@ -96,9 +96,16 @@ def gap_interval(gap: Estimate, *, rate: bool, level: float = 0.95) -> Interval 
     return (max(low, -1.0), min(high, 1.0)) if rate else (low, high)
 
 
-def repeat_margin(ours: Estimate, *, rate: bool, level: float = 0.95) -> float:
-    """How far a second evaluation of the same model, under the same protocol, may land from this one."""
-    interval = gap_interval(replace(ours, value=0.0, variance=2 * ours.variance), rate=rate, level=level)
+def repeat_margin(ours: Sequence[Estimate], ratios: Sequence[float], *, rate: bool, level: float = 0.95) -> float:
+    """How far a second evaluation of the same model may land from the average of `ours`, one for each benchmark.
+
+    `ratios` are our sample counts over the second evaluation's, whose noise is taken to be like ours.
+    """
+    gaps = [
+        Estimate(0.0, part.variance * (1 + ratio), part.freedom, part.grain * ratio)
+        for part, ratio in zip(ours, ratios, strict=True)
+    ]
+    interval = gap_interval(average(gaps), rate=rate, level=level)
     return interval[1] if interval else math.inf
 
 

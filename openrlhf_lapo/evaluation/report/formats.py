@@ -1,0 +1,132 @@
+"""The report as terminal text, Markdown, LaTeX, CSV and JSON."""
+
+import csv
+import io
+import json
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import accumulate
+from typing import Any
+
+from openrlhf_lapo.evaluation.paper import SOURCE
+from openrlhf_lapo.evaluation.report.comparison import METRICS, Comparison, Row
+from openrlhf_lapo.evaluation.report.tables import Line, Table
+from openrlhf_lapo.evaluation.report.text import latex, markdown, one_line, spreadsheet
+from openrlhf_lapo.evaluation.report.verdict import Verdict
+from openrlhf_lapo.evaluation.summary import format_rows
+
+VERSION = 1
+_WIDTH = 110
+
+
+def as_text(tables: Sequence[Table], verdict: Verdict) -> str:
+    blocks = []
+    for table in tables:
+        if not table.detail:
+            above = [text for title, span in table.groups for text in [title] + [""] * (span - 1)]
+            rows = [*([above] if above else []), table.header, *(_texts(line, "  ") for line in table.lines)]
+            blocks.append(f"{table.title}\n{format_rows(rows, table.left)}\n{textwrap.fill(table.note, _WIDTH)}")
+    details = [textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ") for line in verdict.details]
+    blocks += ["\n".join(details), f"{verdict.question}\n{textwrap.fill(verdict.statement, _WIDTH)}"]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def as_markdown(tables: Sequence[Table], verdict: Verdict) -> str:
+    blocks = []
+    for table in tables:
+        above = [title for title, span in table.groups for _ in range(span)] or [""] * len(table.header)
+        header = [markdown(f"{group} {name}".strip()) for group, name in zip(above, table.header, strict=True)]
+        rows = [header, [":--"] * table.left + ["--:"] * (len(header) - table.left)]
+        for line in table.lines:
+            label, *values = map(markdown, _texts(line))
+            rows.append([f"**{label}**" if line.kind == "ours" else label, *values])
+        blocks += [f"## {table.title}", "\n".join(f"| {' | '.join(row)} |" for row in rows), markdown(table.note)]
+    details = "\n".join(f"- {markdown(line)}" for line in verdict.details)
+    blocks += [f"## {verdict.question}", f"**{markdown(verdict.statement)}**", details]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def as_latex(tables: Sequence[Table], verdict: Verdict) -> str:
+    answer = latex(" ".join([verdict.question, verdict.statement, *verdict.details]))
+    return "\n\n".join([r"% Needs \usepackage{booktabs,adjustbox}.", *map(_latex_table, tables), answer]) + "\n"
+
+
+def _latex_table(table: Table) -> str:
+    columns = "l" * table.left + "r" * (len(table.header) - table.left)
+    lines = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{latex(f'{table.title}. {table.note}')}}}"]
+    lines += [r"\begin{adjustbox}{max width=\linewidth}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    if table.groups:
+        ends = accumulate(span for _, span in table.groups)
+        spans = [(end - span + 1, end) for (title, span), end in zip(table.groups, ends, strict=True) if title]
+        lines.append(
+            " & ".join(rf"\multicolumn{{{span}}}{{c}}{{{latex(name)}}}" for name, span in table.groups) + r" \\"
+        )
+        lines.append(" ".join(rf"\cmidrule(lr){{{first}-{last}}}" for first, last in spans))
+    lines.append(" & ".join(map(latex, table.header)) + r" \\")
+    for at, line in enumerate(table.lines):
+        lines += [r"\midrule"] if at == 0 or line.kind == "ours" else []
+        indent = r"\quad " if line.kind in ("interval", "paper") else ""
+        lines.append(indent + " & ".join(map(latex, _texts(line))) + r" \\")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"])
+
+
+def _texts(line: Line, indent: str = "") -> list[str]:
+    label, *values = (cell.text for cell in line.cells)
+    return [(indent if line.kind in ("interval", "paper") else "") + label, *values]
+
+
+def _entry(row: Row, column: str) -> dict[str, Any]:
+    """A summary's figures, and beside them the paper's."""
+    entry = dict(row.figures[column])
+    for metric in METRICS:
+        entry[f"paper_{metric.key}"] = row.paper_value(column, metric)
+        entry[f"{metric.key}_margin"] = row.margin(column, metric)
+        entry[f"{metric.key}_within"] = row.within(column, metric)
+    return entry
+
+
+def as_json(comparison: Comparison, verdict: Verdict) -> str:
+    rows = [
+        {
+            "label": row.label,
+            "path": str(row.run.folder.path),
+            "model": row.run.model,
+            "variant": asdict(row.variant),
+            "protocol": row.run.record["protocol"],
+            "benchmarks": row.run.record["benchmarks"],
+            "does_not_compare": row.obstacles,
+            "figures": {column: _entry(row, column) for column in row.figures},
+        }
+        for row in comparison.rows
+    ]
+    differences = [
+        {"after": found.after.label, "before": found.before.label, "on": found.column, "problems": found.problems}
+        | {key: asdict(gap) for key, gap in found.gaps.items()}
+        for found in comparison.differences
+    ]
+    paper = {"source": SOURCE, "rows": [asdict(row) for row in comparison.paper_rows]}
+    report = {"version": VERSION, "table": comparison.table.number, "verdict": asdict(verdict)}
+    return json.dumps(report | {"rows": rows, "differences": differences, "paper": paper}, indent=1) + "\n"
+
+
+def as_csv(comparison: Comparison) -> str:
+    """One line for each run and benchmark."""
+    records = []
+    for row in comparison.rows:
+        for column in row.figures:
+            record = {"method": row.label, "base_model": row.run.model["base_model"], "benchmark": column}
+            for key, value in _entry(row, column).items():
+                if key.endswith("_interval"):
+                    record |= zip((f"{key}_low", f"{key}_high"), value or (None, None), strict=True)
+                elif key != "pass_at_k":
+                    record[key] = value
+            protocol = row.run.record["protocol"]
+            record |= {key: protocol[key] for key in ("prompt_template", "inject_tokens")}
+            record["does_not_compare"] = "" if column in row.compared else "; ".join(row.obstacles)
+            records.append(record)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for values in [*(record.keys() for record in records[:1]), *(record.values() for record in records)]:
+        writer.writerow(spreadsheet(one_line(value)) if isinstance(value, str) else value for value in values)
+    return text.getvalue()

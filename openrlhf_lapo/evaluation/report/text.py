@@ -1,0 +1,49 @@
+"""Keeps what users and models wrote as plain text in each format."""
+
+import re
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&$~#!]|(?<=\w)[:@](?=\S)(?!\d|k\b)")
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "#$%&_{}"}
+    # After the \\ that ends a row, a bare [ or * would be read as its argument.
+    | {char: f"{{{char}}}" for char in "[]*`"}
+    | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "≈": r"$\approx$", "≠": r"$\neq$", "–": "--", "Δ": r"$\Delta$"}
+)
+_BENCHMARKS = {
+    "math500": "MATH-500",
+    "aime24": "AIME 2024",
+    "aime25": "AIME 2025",
+    "amc23": "AMC-23",
+    "olympiadbench": "OlympiadBench",
+    "minerva": "Minerva",
+    "gpqa": "GPQA",
+    "average": "Average",
+}
+
+
+def printable(text: str) -> str:
+    """Without what a terminal would obey, or UTF-8 and XML cannot hold."""
+    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def column_title(name: str) -> str:
+    return _BENCHMARKS.get(name, one_line(name))
+
+
+def markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", text)
+
+
+def latex(text: str) -> str:
+    return text.translate(_LATEX)
+
+
+def spreadsheet(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

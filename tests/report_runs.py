@@ -1,0 +1,116 @@
+"""Made-up evaluations and training runs, in the stored formats, whose true figures are known."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+
+from openrlhf_lapo.evaluation.paper import Variant, paper_table
+from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
+from openrlhf_lapo.evaluation.results import VERSION, EvalFolder, Item, Scored
+from openrlhf_lapo.files import write_json, write_text
+from openrlhf_lapo.methods.base import Budget
+from openrlhf_lapo.methods.records import BudgetTable
+from openrlhf_lapo.recipes import load_settings
+
+BASE = "agentica-org/DeepScaleR-1.5B-Preview"
+SIZES = {"math500": 500, "aime24": 30, "amc23": 40, "olympiadbench": 675, "gpqa": 198}
+RECIPES = {"acc_only": "acc_only", "lapo_d": "lapo_stage1", "lapo_i": "lapo_stage2"}
+MIX = {"deepscaler": 6000, "math_train": 4000}
+
+
+def paper_scores(method, table=1, **variant):
+    scores = paper_table(table).find(BASE.split("/")[1], Variant(method or "base", **variant)).scores
+    return {name: dict(values) for name, values in scores.items() if name != "average"}
+
+
+def truth(count, pass1, tokens):
+    """Each problem's chance and mean length, easiest first, with these means. Most are nearly always right or wrong."""
+    hardness = np.linspace(-1, 1, count)
+    shifts = np.linspace(-16, 16, 3201)
+    chances = 1 / (1 + np.exp(8 * hardness - shifts[:, None]))
+    lengths = np.exp(hardness)
+    return chances[np.abs(chances.mean(axis=1) - pass1 / 100).argmin()], tokens * lengths / lengths.mean()
+
+
+def draw(rng, chances, lengths, samples):
+    """Correctness and tokens, each [problems, samples]."""
+    shape = (len(chances), samples)
+    noise = rng.lognormal(-(0.5**2) / 2, 0.5, shape)
+    return (rng.random(shape) < chances[:, None]).astype(float), np.round(lengths[:, None] * noise)
+
+
+def write_lines(path, values):
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
+
+
+def evaluation(path, scores, method=None, *, model=None, protocol=None, problems=None, samples=None, **options):
+    """Options: `seed`, `levels`, `question`, and `text`, which gives the response of a length."""
+    folder, entries = EvalFolder(path), {}
+    rng = np.random.default_rng([options.get("seed", 0), *(method or "").encode()])
+    text = options.get("text", lambda tokens: f"<think> {tokens} </think>")
+    for name, score in scores.items():
+        rows = SIZES.get(name, 12)
+        count, repeats = problems or rows, samples or default_samples(name)
+        entries[name] = {"source": name, "rows": rows, "expected_rows": SIZES.get(name), "problems": count}
+        entries[name] |= {"samples_per_problem": repeats, "fingerprint": name}
+        levels = options.get("levels", name == "math500")
+        question = options.get("question", "Is 1 < 2?")
+        items = [Item(str(at), f"{question} {at}", "1", 1 + 5 * at // count if levels else None) for at in range(count)]
+        write_lines(folder.items_file(name), map(asdict, items))
+        correct, tokens = draw(rng, *truth(count, **score), repeats)
+        folder.append(
+            Scored(
+                name,
+                str(at),
+                sample,
+                "1",
+                int(length),
+                False,
+                bool(correct[at, sample]),
+                "1",
+                False,
+                int(round(length, -2)) + 100 if method == "lapo_i" and at % 10 == 0 else None,
+                text(int(length)),
+            )
+            for (at, sample), length in np.ndenumerate(tokens)
+        )
+    described = {"name": str(path), "fingerprint": str(path), "base_model": BASE, "method": method, "step": None}
+    record = {"model": described | (model or {}), "protocol": Protocol(**protocol or {}).model_dump()}
+    write_json(folder.record_file, {"version": VERSION, **record, "benchmarks": entries})
+    return path
+
+
+def training(path, method, overrides=None, *, mix=MIX, steps=6, batch=8):
+    """Three episodes, with validation every third step. Stage 2 starts from the `lapo_d` beside it."""
+    start = {"actor.model_name_or_path": "runs/lapo_d"} if method == "lapo_i" else {}
+    settings = load_settings(RECIPES[method], start | (overrides or {})).model_dump(mode="json")
+    config = {"settings": settings, "base_model": BASE, "steps": steps, "mix": mix, "fingerprints": {"model": "?"}}
+    write_json(path / "config.json", {"version": 1, **config})
+    rng, metrics, budgets = np.random.default_rng(len(method)), [], {}
+    for step in range(1, steps + 1):
+        episode, part = divmod(step - 1, steps // 3)
+        groups = []
+        for key in map(str, range(part * batch, (part + 1) * batch)):
+            n = budgets[key].n if key in budgets else int(rng.integers(500, 3500))
+            lengths = (n * rng.lognormal(0, 0.2, 8)).astype(int).tolist()
+            groups.append({"id": key, "lengths": lengths, "channels": {"correct": [1] * 8}})
+            groups[-1]["budget"] = {"n": n, "solved": True}
+            budgets[key] = Budget(min(n, int(np.median(lengths))), solved=True)
+        write_lines(path / "groups" / f"step_{step:06d}.jsonl", groups)
+        length = float(np.mean([group["lengths"] for group in groups]))
+        metrics.append({"step": step, "episode": episode + 1, "accuracy": rng.normal(0.6, 0.02), "length/mean": length})
+        if method != "acc_only":
+            metrics[-1]["budget/mean"] = float(np.mean([budget.n for budget in budgets.values()]))
+        if step % 3 == 0:
+            metrics[-1] |= {"eval/pass1": rng.normal(85, 0.5), "eval/tokens": length + 300}
+    write_lines(path / "metrics.jsonl", metrics)
+    BudgetTable(budgets).write(path / "budgets.json")
+
+
+def run(path, method, scores=None, *, overrides=None, mix=MIX, **options):
+    """An evaluated run that, unless told otherwise, is the paper's."""
+    if method:
+        training(path, method, overrides, mix=mix)
+    evaluation(path / "eval", scores or paper_scores(method), method, **options)
+    return path
