@@ -119,7 +119,8 @@ def _worker_environment(device: str, count: int) -> dict[str, str]:
     threads = min(max(len(os.sched_getaffinity(0)) // count, 1), 8)
     defaults = _QUIET | {"OMP_NUM_THREADS": str(threads)}
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    return chosen | _NO_TELEMETRY | {"DS_ACCELERATOR": device}
+    # Workers use device 0, so Ray has to show each one only its own GPU.
+    return chosen | _NO_TELEMETRY | {"DS_ACCELERATOR": device, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": ""}
 
 
 def get(references: Any) -> Any:

@@ -82,6 +82,7 @@ def test_sampling_is_independent_and_takes_only_stop_ids_from_the_generation_con
     with pool_of(kind, engine_config(tmp_path), engines=2) as pool:
         # More than the engines work on at once, so these go through the shared queue.
         rollouts = sample(pool, PROMPTS[:1] * 600)
+        assert len(sample(pool, [[first, *PROMPTS[1][1:]] for first in range(40)])) == 40, "more than one prefill holds"
         probed = chain.from_iterable(pool.generate([Request([5], seed) for seed in range(9)], Sampling(3, 1, 1, 2)))
         assert {index for index, rollout in probed if rollout.logprobs is not None} == {0, 1, 2, 3}
 

@@ -17,6 +17,7 @@ ds:
   use_liger_kernel: false
 vllm:
   enforce_eager: true
+  max_num_seqs: 256
 eval:
   dataset: runs/demo/demo.jsonl
   max_samples: 200

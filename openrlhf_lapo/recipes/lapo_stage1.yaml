@@ -29,3 +29,6 @@ algo:
   kl: {init_coef: 1.0e-4, use_loss: true, estimator: k3}
 ds:
   param_dtype: bf16
+vllm:
+  # With 2 GPUs or more, all of a step's 1,024 responses are decoded at once.
+  max_num_seqs: 512

@@ -3,8 +3,9 @@
 import itertools
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -16,7 +17,10 @@ _SEND_EVERY_S = 0.5
 
 
 class Queue:
-    def __init__(self, requests: list[tuple[int, Request]]) -> None:
+    def __init__(self, requests: Iterable[tuple[int, Request]] = ()) -> None:
+        self.fill(requests)
+
+    def fill(self, requests: Iterable[tuple[int, Request]]) -> None:
         self._waiting = iter(requests)
 
     def take(self, count: int) -> list[tuple[int, Request]]:
@@ -76,6 +80,10 @@ class SamplerPool:
         self.actors = [sampler.options(**slots.place(index)).remote() for index in range(slots.count)]
         self._started = [actor.start.remote(kind, config, slots.device, i) for i, actor in enumerate(self.actors)]
 
+    @cached_property
+    def _queue(self) -> Any:
+        return ray.remote(num_cpus=0)(Queue).remote()
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
         """Yields requests' indices and rollouts as they finish.
 
@@ -87,7 +95,8 @@ class SamplerPool:
         if count == 1 or len(requests) <= count * self._at_once:
             sources = [numbered[first::count] for first in range(count)]
         else:
-            sources = [ray.remote(num_cpus=0)(Queue).remote(numbered)] * count
+            get(self._queue.fill.remote(numbered))
+            sources = [self._queue] * count
         streams = [
             actor.generate.remote(source, self._at_once, sampling)
             for actor, source in zip(self.actors, sources, strict=True)

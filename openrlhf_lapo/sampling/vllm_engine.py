@@ -52,7 +52,13 @@ def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",
     }
     if device == "cpu":
-        return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": GIB // 2, "gpu_memory_utilization": 0.05}
+        return arguments | {
+            "enforce_eager": True,
+            "kv_cache_memory_bytes": GIB // 2,
+            "gpu_memory_utilization": 0.05,
+            # vLLM's CPU runner fails on a seeded request whose prompt is read in pieces.
+            "enable_chunked_prefill": False,
+        }
     share = config.gpu_memory_utilization
     if share is None:
         free, total = torch.cuda.mem_get_info()
