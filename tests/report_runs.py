@@ -7,10 +7,11 @@ import numpy as np
 
 from openrlhf_lapo.evaluation.paper import Variant, paper_table
 from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
-from openrlhf_lapo.evaluation.results import VERSION, EvalFolder, Item, Scored
+from openrlhf_lapo.evaluation.results import VERSION, EvalFolder, Scored
 from openrlhf_lapo.files import write_json, write_text
 from openrlhf_lapo.methods.base import Budget
 from openrlhf_lapo.methods.records import BudgetTable
+from openrlhf_lapo.problems.benchmarks import Item
 from openrlhf_lapo.recipes import load_settings
 
 BASE = "agentica-org/DeepScaleR-1.5B-Preview"

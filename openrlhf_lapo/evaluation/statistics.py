@@ -36,18 +36,18 @@ class Estimate:
 
 def estimate(samples: Samples, scope: Scope = "decoding") -> Estimate:
     """The mean over problems of each problem's mean."""
-    counts = np.array([len(values) for values in samples])
-    means = np.array([values.mean() for values in samples])
+    counts, means, squares = _moments(samples)
     across = _across_problems(means)
     # Single samples cannot tell decoding noise from differences between problems. Together they bound it.
     if (counts == 1).all():
         return across
-    variances = np.array([values.var(ddof=1) if len(values) > 1 else means.var(ddof=1) for values in samples])
+    freedoms = np.maximum(counts - 1, 1)
+    variances = np.where(counts > 1, squares / freedoms, across.variance * len(samples))
     parts = variances / counts / len(samples) ** 2
     within = Estimate(
         across.value,
         float(parts.sum()),
-        _satterthwaite(parts, np.maximum(counts - 1, 1)),
+        _satterthwaite(parts, freedoms),
         float((1 / counts).sum()) / len(samples) ** 2,
     )
     return within if scope == "decoding" else _at_least(across, within)
@@ -55,8 +55,9 @@ def estimate(samples: Samples, scope: Scope = "decoding") -> Estimate:
 
 def difference(after: Samples, before: Samples, scope: Scope = "problems") -> Estimate:
     """`after` minus `before`, which hold the same problems in the same order."""
-    gaps = _across_problems(np.array([new.mean() - old.mean() for new, old in zip(after, before, strict=True)]))
-    if any(all(len(values) == 1 for values in samples) for samples in (after, before)):
+    (new_counts, new, _), (old_counts, old, _) = _moments(after), _moments(before)
+    gaps = _across_problems(new - old)
+    if (new_counts == 1).all() or (old_counts == 1).all():
         return gaps
     noise = _combine([estimate(after), estimate(before)], [1, -1])
     noise = replace(noise, grain=noise.grain / 2)
@@ -113,6 +114,14 @@ def pass_at_k(correct: Samples, k: int) -> float:
     """The unbiased estimate of the chance that one of k responses is right (Chen et al., arXiv 2107.03374)."""
     misses = [math.comb(len(values) - int(values.sum()), k) / math.comb(len(values), k) for values in correct]
     return 1 - float(np.mean(misses))
+
+
+def _moments(samples: Samples) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]:
+    """Each problem's count, mean, and sum of squared deviations."""
+    counts, values = np.array([len(values) for values in samples]), np.concatenate(samples)
+    starts = counts.cumsum() - counts
+    means = np.add.reduceat(values, starts) / counts
+    return counts, means, np.add.reduceat((values - means.repeat(counts)) ** 2, starts)
 
 
 def _across_problems(means: NDArray[np.float64]) -> Estimate:

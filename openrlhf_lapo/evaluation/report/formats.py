@@ -18,6 +18,7 @@ from openrlhf_lapo.evaluation.summary import format_rows
 
 VERSION = 1
 _WIDTH = 110
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 
 
 def as_text(tables: Sequence[Table], verdict: Verdict) -> str:
@@ -49,13 +50,13 @@ def as_markdown(tables: Sequence[Table], verdict: Verdict) -> str:
 
 def as_latex(tables: Sequence[Table], verdict: Verdict) -> str:
     answer = latex(" ".join([verdict.question, verdict.statement, *verdict.details]))
-    return "\n\n".join([r"% Needs \usepackage{booktabs,adjustbox}.", *map(_latex_table, tables), answer]) + "\n"
+    return "\n\n".join([r"% Needs \usepackage{booktabs,graphicx}.", *map(_latex_table, tables), answer]) + "\n"
 
 
 def _latex_table(table: Table) -> str:
     columns = "l" * table.left + "r" * (len(table.header) - table.left)
     lines = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{latex(f'{table.title}. {table.note}')}}}"]
-    lines += [r"\begin{adjustbox}{max width=\linewidth}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    lines += [_SHRINK_TO_FIT + "{%", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
     if table.groups:
         ends = accumulate(span for _, span in table.groups)
         spans = [(end - span + 1, end) for (title, span), end in zip(table.groups, ends, strict=True) if title]
@@ -68,7 +69,7 @@ def _latex_table(table: Table) -> str:
         lines += [r"\midrule"] if at == 0 or line.kind == "ours" else []
         indent = r"\quad " if line.kind in ("interval", "paper") else ""
         lines.append(indent + " & ".join(map(latex, _texts(line))) + r" \\")
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}"])
 
 
 def _texts(line: Line, indent: str = "") -> list[str]:
@@ -127,6 +128,6 @@ def as_csv(comparison: Comparison) -> str:
             records.append(record)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for values in [*(record.keys() for record in records[:1]), *(record.values() for record in records)]:
+    for values in [*map(list, records[:1]), *(list(record.values()) for record in records)]:
         writer.writerow(spreadsheet(one_line(value)) if isinstance(value, str) else value for value in values)
     return text.getvalue()

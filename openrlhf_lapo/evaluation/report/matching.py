@@ -8,7 +8,6 @@ from typing import Any
 from openrlhf_lapo.evaluation.paper import COMBINED, MIXES, PaperTable, Variant, paper_base_model
 from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
 from openrlhf_lapo.evaluation.report.runs import Run, Training
-from openrlhf_lapo.problems.catalog import CATALOG
 from openrlhf_lapo.problems.mix import DEEPSCALER_COUNT, MATH_COUNT
 from openrlhf_lapo.recipes import load_settings
 from openrlhf_lapo.schema import flatten
@@ -67,7 +66,7 @@ def obstacles(run: Run, table: PaperTable) -> list[str]:
 def benchmark_obstacle(run: Run, name: str) -> str | None:
     """What keeps one benchmark's figures from comparing."""
     entry = run.record["benchmarks"][name]
-    expected = entry["expected_rows"] or (CATALOG[name].rows if name in CATALOG else entry["rows"])
+    expected = entry["expected_rows"] or entry["rows"]
     # Copies of OlympiadBench differ by one problem, which moves its score far less than noise does.
     if abs(entry["rows"] - expected) > expected // 600:
         return f"this copy of {name} has {entry['rows']} problems, not {expected}"

@@ -1,5 +1,6 @@
 """Reads what a report needs of each evaluation and of the training behind it."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.evaluation.results import EvalFolder, Item, Scored
-from openrlhf_lapo.evaluation.summary import Problems, tally
+from openrlhf_lapo.evaluation.results import EvalFolder, Scored
+from openrlhf_lapo.evaluation.summary import AVERAGE, Problems, tally
 from openrlhf_lapo.files import read_json_lines, read_versioned
 from openrlhf_lapo.methods.records import BUDGETS_FILE, BudgetTable
+from openrlhf_lapo.problems.benchmarks import Item
 from openrlhf_lapo.schema import flatten
 from openrlhf_lapo.training.run_folder import VERSION, RunFolder
 
@@ -98,17 +100,16 @@ def shared_problems(runs: Sequence[Run], benchmark: str) -> list[str]:
     return [
         key
         for key in sorted(first)
-        if all(key in items and _same_question(first[key].question, items[key].question) for items in others)
+        if all(key in items and items[key].question == first[key].question for items in others)
     ]
-
-
-def _same_question(one: str, other: str) -> bool:
-    # The seed decides the order of multiple-choice options.
-    return one == other or sorted(one.split()) == sorted(other.split())
 
 
 def _open(folder: EvalFolder) -> Run:
     record = folder.record
+    if AVERAGE in record["benchmarks"]:
+        raise InputError(
+            f"{folder.path} has a benchmark named like the {AVERAGE} column. Rename its file and evaluate it."
+        )
     return Run(folder, record, {name: {item.id: item for item in folder.items(name)} for name in record["benchmarks"]})
 
 
@@ -151,10 +152,10 @@ def _attach_training(runs: Sequence[Run]) -> None:
         start = Path(child.start).expanduser()
         named = start.parents[1] if start.parent.name == "checkpoints" else start
         named = named.parent if named.name == "model" else named
-        # The recorded path is relative to where training began, and runs are often copied side by side.
+        # The recorded path is relative to where training began, and runs are often moved together.
         parent = (
             by_fingerprint.get(child.config["fingerprints"]["model"])
-            or training_in(child.path.parent / named.name)
+            or training_in(child.path / os.path.relpath(named, child.settings["run_dir"]))
             or training_in(named)
         )
         if parent and parent is not child and parent.parent is not child:

@@ -32,10 +32,10 @@ def accuracy_against_tokens(comparison: Comparison) -> Plot:
         entry = row.figures[column]
         x, y = entry["tokens"], entry["pass1"]
         ours.plot([x, x], entry["pass1_interval"], entry["tokens_interval"] or [x, x], [y, y], color=ink, linewidth=1.2)
-        ours.plot(x, y, "o", color=ink, markersize=7)
-        points[ours].append(
-            (x, y, row.label + (" (does not compare)" * (together and column not in row.compared)), ink)
-        )
+        aside = " (does not compare)" if together and column not in row.compared else ""
+        ours.plot(x, y, "o", color=ink, markersize=7, label=row.label + aside)
+        # Among the paper's points, ours are told by their colour.
+        points[ours].append((x, y, "" if together else row.label, ink))
 
     paper_column = AVERAGE if len(table.benchmarks) > 1 else table.benchmarks[0]
     for model, marker in zip(dict.fromkeys(row.base_model for row in comparison.paper_rows), "Ds", strict=False):

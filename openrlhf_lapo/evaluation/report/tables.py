@@ -129,10 +129,11 @@ def _protocols(rows: Sequence[Row]) -> Table:
         protocol = row.run.record["protocol"]
         injected = protocol["inject_tokens"]
         prompt = one_line(protocol["prompt_template"])
+        prompt = prompt if len(prompt) <= 60 else f"{prompt[:57]}..."
         cells = [
             row.label,
             one_line(base_name(row.run)),
-            f"{prompt if len(prompt) <= 60 else prompt[:57] + '...'}, {f'budget {injected}' if injected else 'no budget'}",
+            f"{prompt}, budget {injected}" if injected else f"{prompt}, no budget",
             ", ".join(str(entry["samples_per_problem"]) for entry in row.run.record["benchmarks"].values()),
             *(str(protocol[key]) for key in ("temperature", "top_p", "max_new_tokens")),
         ]

@@ -41,7 +41,7 @@ def markdown(text: str) -> str:
 
 
 def latex(text: str) -> str:
-    return text.translate(_LATEX)
+    return re.sub(r'"([^"]*)"', r"``\1''", text.translate(_LATEX).replace("\N{REPLACEMENT CHARACTER}", "?"))
 
 
 def spreadsheet(text: str) -> str:

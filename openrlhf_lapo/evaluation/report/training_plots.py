@@ -50,6 +50,8 @@ def _draw_curve(axes: Axes, stages: Sequence[_Stage], key: str, scale: float = 1
         values = scale * np.array([line[key] for line in lines])
         if key.startswith("eval/") or len(values) < 20:
             axes.plot(steps, values, "o-", color=stage.ink, markersize=3.5, label=stage.label)
+        elif key.startswith("budget/"):
+            axes.plot(steps, values, color=stage.ink, label=stage.label)
         else:
             window = np.ones(2 * (len(values) // 20) + 1)
             smooth = np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")

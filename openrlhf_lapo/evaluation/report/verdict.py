@@ -33,7 +33,9 @@ def judge(comparison: Comparison) -> Verdict:
     level = 1 - 0.05 / len(cells)
     misses = [(row, column, metric) for row, column, metric in cells if not row.within(column, metric, level)]
     by_chance = sum(not row.within(column, metric) for row, column, metric in cells) - len(misses)
-    details += _unchecked(comparison.rows) + _headlines(comparison)
+    details = (
+        [f"Does not compare. {reason}" for reason in details] + _unchecked(comparison.rows) + _headlines(comparison)
+    )
     if by_chance:
         details.append(f"Marked ≠, but no further out than chance allows among {len(cells)} cells: {by_chance}.")
     if misses:
@@ -57,9 +59,7 @@ def _obstacles(rows: list[Row]) -> list[str]:
         for reason in row.obstacles:
             labels.setdefault(reason, []).append(row.label)
     return [
-        f"{'Every row' if len(names) == len(rows) > 1 else '; '.join(names)} does not compare: {reason}."
-        if len(names) in (1, len(rows))
-        else f"{' and '.join(names)} do not compare: {reason}."
+        f"{'Every row' if len(names) == len(rows) > 1 else ' and '.join(names)}: {reason}."
         for reason, names in labels.items()
     ]
 
