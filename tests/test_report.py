@@ -71,14 +71,14 @@ def test_more_samples_than_the_papers_do_not_shrink_the_papers_noise(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model": {"base_model": "Qwen/Qwen3-4B"}}, "Qwen3-4B, is not one of the paper's"),
+        ({"model": {"base_model": "Qwen/Qwen3-4B"}}, "(Qwen3-4B) is not one of the paper's"),
         ({"model": {"step": 3}}, "intermediate checkpoint (step 3 of 6)"),
-        ({"protocol": {"max_new_tokens": 4096}}, "max_new_tokens 4096 for 32768"),
-        ({"protocol": {"prompt_template": "chat"}}, 'prompt_template "chat" for "paper"'),
+        ({"protocol": {"max_new_tokens": 4096}}, "max_new_tokens is 4096, not 32768"),
+        ({"protocol": {"prompt_template": "chat"}}, 'prompt_template is "chat", not "paper"'),
         ({"protocol": {"inject_tokens": 500}}, "no such row"),
         ({"samples": 8}, "8 of the protocol's 32 samples"),
         ({"problems": 10}, "cut to 10 of its 30 problems"),
-        ({"overrides": {"method.sigma": 12}}, "method.sigma 12.0 for 120.0"),
+        ({"overrides": {"method.sigma": 12}}, "method.sigma is 12.0, not 120.0"),
         ({"overrides": {"method.guidance": "range"}}, "no such row"),
         ({"overrides": {"actor.model_name_or_path": "runs/a/checkpoints/step_000003"}}, "the end of stage 1"),
         ({"mix": None}, "not the paper's mix"),
@@ -111,6 +111,15 @@ def test_stage_2_answers_for_its_stage_1(tmp_path):
     (row,) = compared([run(tmp_path / "lapo_i", "lapo_i", AIME)]).rows
     assert row.obstacles == ["its stage 1 does not follow the recipe"]
     assert row.run.training.earlier_steps == 6
+
+
+def test_stage_1_has_to_start_from_the_base_model(tmp_path):
+    starts = {"local": "models/DeepScaleR-1.5B-Preview", "trained": "runs/acc_only"}
+    paths = [
+        run(tmp_path / name, "lapo_d", AIME, overrides={"actor.model_name_or_path": start})
+        for name, start in starts.items()
+    ]
+    assert [row.compared for row in compared(paths).rows] == [["aime24"], []]
 
 
 def test_a_trained_model_away_from_its_run_does_not_compare(tmp_path):

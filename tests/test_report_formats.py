@@ -31,7 +31,8 @@ onload = () => {
     title: page.title,
     plots: all("img").map(image => [image.alt, image.naturalWidth > 0]),
     outside: all("script, link, iframe, [src]:not([src^='data:']), [href]:not([href^='#'])").length,
-    responses: all("details[open] article pre").map(pre => [pre.textContent, pre.getBoundingClientRect().top]),
+    responses: all("#responses details:first-of-type article pre")
+      .map(pre => [pre.textContent, pre.getBoundingClientRect().top]),
     overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
     verdict: page.querySelector(".verdict p").textContent,
   });

@@ -44,7 +44,7 @@ def test_intervals_cover_the_truth_on_a_fixed_benchmark():
     rng, hits = np.random.default_rng(0), defaultdict(list)
     worlds = {name: (truth(n, p, t), truth(n, p + 2, 0.7 * t), k) for name, (n, k, p, t) in SHAPES.items()}
     for _ in range(TRIALS):
-        found = defaultdict(list)
+        found, cells = defaultdict(list), []
         for name, (old, new, k) in worlds.items():
             draws = zip(*(draw(rng, *world, k) for world in (old, old, new)), old, new, strict=True)
             for rate, (first, again, after, old_truth, new_truth) in zip((True, False), draws, strict=True):
@@ -59,6 +59,9 @@ def test_intervals_cover_the_truth_on_a_fixed_benchmark():
                 hits[f"{name}, interval"].append(holds(interval(average(values), rate), true))
                 hits[f"{name}, difference"].append(holds(gap_interval(average(gaps), rate=rate), true_gap))
                 hits[f"{name}, second evaluation"].append(abs(average(values).value - repeat) <= margin)
+                margin = statistics.repeat_margin(values, [1] * len(values), rate=rate, level=1 - 0.05 / 8)
+                cells.append(abs(average(values).value - repeat) <= margin)
+        hits["all 8 figures of a second evaluation together"].append(all(cells))
     check_coverage(hits)
 
 
@@ -89,7 +92,7 @@ def test_rare_events_and_few_samples_are_covered_at_least_as_often(count, k, pas
     check_coverage({f"pass@1 {count}x{k} at {pass1}%": hits}, high=1)
 
 
-def test_intervals_cover_a_second_real_run(shared_data):
+def test_intervals_cover_the_mean_of_real_responses(shared_data):
     lines = [json.loads(line) for line in (shared_data / "rollouts" / "group_lengths.jsonl").read_text().splitlines()]
     rng, hits = np.random.default_rng(3), defaultdict(list)
     for field, rate in (("correct", True), ("tokens", False)):

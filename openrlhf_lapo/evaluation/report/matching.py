@@ -8,6 +8,7 @@ from typing import Any
 from openrlhf_lapo.evaluation.paper import COMBINED, MIXES, PaperTable, Variant, paper_base_model
 from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
 from openrlhf_lapo.evaluation.report.runs import Run, Training
+from openrlhf_lapo.evaluation.report.text import column_title
 from openrlhf_lapo.problems.mix import DEEPSCALER_COUNT, MATH_COUNT
 from openrlhf_lapo.recipes import load_settings
 from openrlhf_lapo.schema import flatten
@@ -47,15 +48,16 @@ def obstacles(run: Run, table: PaperTable) -> list[str]:
     base_model, variant = paper_base_model(run.model["base_model"]), variant_of(run, table.number)
     reasons = []
     if base_model is None:
-        reasons.append(f"its base model, {base_name(run)}, is not one of the paper's")
+        reasons.append(f"the base model ({base_name(run)}) is not one of the paper's")
     elif table.find(base_model, variant) is None:
         reasons.append(f"the paper's Table {table.number} has no such row for {base_model}")
     if not run.outcomes.keys() & set(table.benchmarks):
-        reasons.append(f"it was not evaluated on {', '.join(table.benchmarks)}")
+        reasons.append(f"it was not evaluated on {', '.join(map(column_title, table.benchmarks))}")
     if changes := _changes(run.record["protocol"], Protocol().model_dump(), ("seed", "inject_tokens")):
         reasons.append(f"the protocol is not the paper's ({changes})")
     if run.training:
-        reasons += _training_obstacles(run.training)
+        # For another base model, the recipe's settings are beside the point.
+        reasons += _training_obstacles(run.training) if base_model else ()
         if (step := run.model["step"]) and step < run.training.config["steps"]:
             reasons.append(f"it is an intermediate checkpoint (step {step} of {run.training.config['steps']})")
     elif run.model["method"]:
@@ -65,15 +67,15 @@ def obstacles(run: Run, table: PaperTable) -> list[str]:
 
 def benchmark_obstacle(run: Run, name: str) -> str | None:
     """What keeps one benchmark's figures from comparing."""
-    entry = run.record["benchmarks"][name]
+    entry, title = run.record["benchmarks"][name], column_title(name)
     expected = entry["expected_rows"] or entry["rows"]
     # Copies of OlympiadBench differ by one problem, which moves its score far less than noise does.
     if abs(entry["rows"] - expected) > expected // 600:
-        return f"this copy of {name} has {entry['rows']} problems, not {expected}"
+        return f"this copy of {title} has {entry['rows']} problems, not {expected}"
     if entry["problems"] < entry["rows"]:
-        return f"{name} was cut to {entry['problems']} of its {entry['rows']} problems"
+        return f"{title} was cut to {entry['problems']} of its {entry['rows']} problems"
     if entry["samples_per_problem"] < default_samples(name):
-        return f"{name} has {entry['samples_per_problem']} of the protocol's {default_samples(name)} samples a problem"
+        return f"{title} has {entry['samples_per_problem']} of the protocol's {default_samples(name)} samples a problem"
     return None
 
 
@@ -84,8 +86,8 @@ def _training_obstacles(training: Training) -> Iterator[str]:
     if changes := _changes(training.settings, recipe, _SAME_EXPERIMENT):
         yield f"training departed from the recipe ({changes})"
     if not _is_full_mix(training):
-        yield "the training data is not the paper's mix, as `lapo data prepare` builds it"
-    from_base = training.start == training.config["base_model"]
+        yield "the training data is not the paper's mix (lapo data prepare)"
+    from_base = any(map(paper_base_model, (training.start, str(Path(training.start).expanduser().resolve()))))
     if training.method != "lapo_i":
         if not from_base:
             yield "training started from a model that had been trained here already"
@@ -111,9 +113,9 @@ def _is_full_mix(training: Training) -> bool:
 
 def _changes(values: Mapping[str, Any], wanted: Mapping[str, Any], free: tuple[str, ...]) -> str:
     changes = [
-        f"{key} {json.dumps(value)[:40]} for {json.dumps(wanted[key])}"
+        f"{key} is {json.dumps(value)[:40]}, not {json.dumps(wanted[key])}"
         for key, value in values.items()
         if key in wanted and value != wanted[key] and not key.startswith(free)
     ]
     more = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
-    return ", ".join(changes[:_MOST_NAMED] + more)
+    return "; ".join(changes[:_MOST_NAMED] + more)

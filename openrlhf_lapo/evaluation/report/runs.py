@@ -127,7 +127,7 @@ def _choose_examples(runs: Sequence[Run]) -> list[Key]:
     for name in names:
         holders = [run for run in runs if name in run.items]
         items = holders[0].items[name]
-        keys = sorted(shared_problems(holders, name), key=lambda key: items[key].level or 0)
+        keys = sorted(shared_problems(holders, name), key=lambda key: -(items[key].level or 0))
         count = min(len(keys), max(1, _EXAMPLES // len(names)))
         chosen += [(name, keys[(2 * at + 1) * len(keys) // (2 * count)]) for at in range(count)]
     return chosen

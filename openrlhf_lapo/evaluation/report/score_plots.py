@@ -117,6 +117,7 @@ def length_by_difficulty(comparison: Comparison) -> Plot:
     for panel, name in zip(axes, ("Mean tokens", "Pass@1 (%)"), strict=True):
         panel.set_xticks(range(len(bins)), ticks if len(bins) <= 12 else map(str, bins))
         panel.set(xlabel=f"{scale} (problems)", ylabel=name, ylim=(0, None))
+    axes[1].set_ylim(0, 102)
     caption = "A model that adapts spends fewer tokens on easy problems than on hard ones. Bands are 95% intervals."
     if not levelled:
         caption += f" The samples of {first.label} also define the groups, which makes its own curves steeper."

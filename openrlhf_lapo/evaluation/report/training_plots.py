@@ -93,7 +93,7 @@ def budget_movement(comparison: Comparison) -> Plot:
     _draw_pairs(ends, moves, "No stage 2 with saved groups and budgets.")
     caption = (
         "Stage 1 sets a problem's budget from its latest correct lengths; stage 2 only lowers it. The mean also rises "
-        "as harder problems get solved. On the right, points below the diagonal shrank, and lines follow the median."
+        "as harder problems get solved. On the right, points below the diagonal shrank, and lines follow the mean."
     )
     return finish(figure, title, caption)
 
@@ -127,7 +127,7 @@ def declared_against_actual(comparison: Comparison) -> Plot:
     _draw_pairs(prompt, given, "No saved groups with a budget in the prompt.")
     _draw_pairs(response, own, "No response declared a budget of its own.")
     caption = (
-        "A response on the diagonal met its budget. Lines follow the median of all responses, right or wrong, and "
+        "A response on the diagonal met its budget. Lines follow the mean of all responses, right or wrong, and "
         "points are a sample of them. Problems that training had not solved are left out on the left."
     )
     return finish(figure, title, caption)
@@ -152,8 +152,6 @@ def _draw_pairs(axes: Axes, series: Sequence[tuple[str, str, Pairs]], if_none: s
         points = np.random.default_rng(0).permutation(np.array(pairs, dtype=float))
         axes.plot(*points[:_MOST_POINTS].T, ".", color=ink, alpha=0.3, markersize=5, markeredgewidth=0)
         bins = np.array_split(points[points[:, 0].argsort(kind="stable")], min(10, 1 + len(points) // 20))
-        axes.plot(
-            *np.transpose([np.median(part, axis=0) for part in bins]), "o-", color=ink, markersize=3.5, label=label
-        )
+        axes.plot(*np.transpose([part.mean(axis=0) for part in bins]), "o-", color=ink, markersize=3.5, label=label)
     axes.axline((0, 0), slope=1, color=GREY, linestyle="--", linewidth=1)
     axes.set(xlim=(0, None), ylim=(0, None))

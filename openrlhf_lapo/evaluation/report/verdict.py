@@ -36,12 +36,14 @@ def judge(comparison: Comparison) -> Verdict:
     details = (
         [f"Does not compare. {reason}" for reason in details] + _unchecked(comparison.rows) + _headlines(comparison)
     )
+    if any(row.variant.injected for row, *_ in cells):
+        details.append("The paper does not give the wording of its injected budget; ours is that of Outside guidance.")
     if by_chance:
         details.append(f"Marked ≠, but no further out than chance allows among {len(cells)} cells: {by_chance}.")
     if misses:
         better = sum(_is_better(*miss) for miss in misses)
         statement = (
-            f"No. {len(misses)} of {len(cells)} figures differ from the paper's by more than sampling error: "
+            f"No. The gap to the paper exceeds sampling error in {len(misses)} of {len(cells)} figures: "
             f"{len(misses) - better} for the worse, {better} for the better."
         )
         named = [_describe(*miss) for miss in sorted(misses, key=lambda miss: miss[1] != AVERAGE)[:_MOST_NAMED]]
