@@ -87,7 +87,8 @@ def training(path, method, overrides=None, *, mix=MIX, steps=6, batch=8):
     start = {"actor.model_name_or_path": "runs/lapo_d"} if method == "lapo_i" else {}
     settings = load_settings(RECIPES[method], start | (overrides or {})).model_dump(mode="json")
     config = {"settings": settings, "base_model": BASE, "steps": steps, "mix": mix, "fingerprints": {"model": "?"}}
-    write_json(path / "config.json", {"version": 1, **config})
+    from_base = not settings["actor"]["model_name_or_path"].startswith("runs/")
+    write_json(path / "config.json", {"version": 1, "started_from_base": from_base, **config})
     rng, metrics, budgets = np.random.default_rng(len(method)), [], {}
     for step in range(1, steps + 1):
         episode, part = divmod(step - 1, steps // 3)

@@ -12,7 +12,7 @@ from openrlhf_lapo.cli.main import main
 from openrlhf_lapo.demo.base_model import make_tokenizer
 from openrlhf_lapo.demo.task import STEPS, Chain, chains, distinct_chains
 from openrlhf_lapo.grading.pool import Grader
-from openrlhf_lapo.training.run_folder import RunFolder
+from openrlhf_lapo.run_folder import RunFolder
 
 
 def test_a_solution_repeats_its_working_and_the_grader_accepts_it():

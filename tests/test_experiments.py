@@ -23,7 +23,9 @@ def test_every_ablation_trains_and_is_reported_in_the_papers_layout(toy, tmp_pat
         write_problems(data / f"{name}.jsonl", toy_task.PROBLEMS[:3])
     write_csv(data / "gpqa.csv", GPQA[:3])
     for name, count, sign in (("deepscaler", 6100, "+"), ("math_train", 4100, "-")):
-        rows = [{"problem": f"{n}{sign}{n * 7919 % 10007}", "answer": n % 2, "level": 3} for n in range(100, count + 100)]
+        rows = [
+            {"problem": f"{n}{sign}{n * 7919 % 10007}", "answer": n % 2, "level": 3} for n in range(100, count + 100)
+        ]
         write_csv(data / f"{name}.csv", rows)
 
     def run(script, *words):

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from test_sampling import sample
 from transformers import AutoModelForCausalLM
 
+from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.training.inputs import Inputs
 from openrlhf_lapo.training.loop import Trainer, train
-from openrlhf_lapo.training.run_folder import RunFolder
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

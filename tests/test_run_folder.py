@@ -7,7 +7,7 @@ from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.files import locked
 from openrlhf_lapo.methods.records import BudgetTable
 from openrlhf_lapo.models import local_model
-from openrlhf_lapo.training.run_folder import RunFolder
+from openrlhf_lapo.run_folder import RunFolder
 
 
 def config(lr=1e-6, data="abc", save_steps=10):

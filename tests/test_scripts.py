@@ -18,7 +18,7 @@ from test_sampling import engine_config, pool_of, sample
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from openrlhf_lapo.models import Model
-from openrlhf_lapo.training.run_folder import RunFolder
+from openrlhf_lapo.run_folder import RunFolder
 
 SCRIPTS = Path(__file__).resolve().parents[1] / "train_scripts"
 # As in a user's shell, where nothing has yet put Ray on loopback.

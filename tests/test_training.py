@@ -17,10 +17,10 @@ from openrlhf_lapo.grading.pool import Grader, GraderError
 from openrlhf_lapo.methods.base import Budget
 from openrlhf_lapo.methods.records import BudgetTable
 from openrlhf_lapo.problems.problem import Problem, write_problems
+from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.sampling.pool import SamplerPool
 from openrlhf_lapo.training.inputs import Inputs
 from openrlhf_lapo.training.loop import problems_of_step, train
-from openrlhf_lapo.training.run_folder import RunFolder
 
 SHAPING = {"lapo_stage1": {"method.decay": 4}, "lapo_stage2": {"method.sigma": 4}}
 
@@ -72,7 +72,9 @@ def test_a_run_logs_each_step_and_exports_a_model(runs, toy):
     tokenizer, text = AutoTokenizer.from_pretrained(model), "I will answer 12 Wait"
     assert tokenizer.decode(tokenizer.encode(text)) == text
     assert AutoModelForCausalLM.from_pretrained(model).config.use_cache
-    assert json.loads((runs / "2" / "config.json").read_text())["base_model"] == str(toy / "model")
+    configs = [json.loads((runs / number / "config.json").read_text()) for number in "12"]
+    base = str(toy / "model")
+    assert [(config["base_model"], config["started_from_base"]) for config in configs] == [(base, True), (base, False)]
 
 
 def test_each_visit_declares_the_budget_that_the_last_one_left(runs, capsys):

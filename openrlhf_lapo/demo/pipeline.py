@@ -17,9 +17,9 @@ from openrlhf_lapo.files import locked, read_versioned, write_json
 from openrlhf_lapo.models import MODEL_FOLDER
 from openrlhf_lapo.problems.benchmarks import load_benchmark
 from openrlhf_lapo.recipes import load_settings
+from openrlhf_lapo.run_folder import VERSION, RunFolder, staged
 from openrlhf_lapo.settings import Settings
 from openrlhf_lapo.training.loop import train
-from openrlhf_lapo.training.run_folder import VERSION, RunFolder, staged
 
 TRAINING_PROBLEMS = 512
 HELD_OUT_PROBLEMS = 500

@@ -1,1 +1,1 @@
-"""The trainer: OpenRLHF subclasses, the budget store, the loop and the run folder."""
+"""The trainer: OpenRLHF subclasses, the budget store and the loop."""

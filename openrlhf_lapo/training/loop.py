@@ -20,6 +20,7 @@ from openrlhf_lapo.methods.records import BudgetTable
 from openrlhf_lapo.models import ORIGIN_FILE, ORIGIN_VERSION
 from openrlhf_lapo.problems.mix import mix_counts
 from openrlhf_lapo.problems.problem import Problem, digest, fingerprint
+from openrlhf_lapo.run_folder import Checkpoint, RunFolder
 from openrlhf_lapo.sampling.graded import GradedSampler
 from openrlhf_lapo.sampling.pool import SamplerPool
 from openrlhf_lapo.settings import Settings
@@ -28,7 +29,6 @@ from openrlhf_lapo.training.learners import Learners
 from openrlhf_lapo.training.plan import Sample
 from openrlhf_lapo.training.policy import check_supported
 from openrlhf_lapo.training.reporting import Reporter, rollout_metrics, timed
-from openrlhf_lapo.training.run_folder import Checkpoint, RunFolder
 from openrlhf_lapo.training.store import budget_store
 from openrlhf_lapo.training.strategy import idle_bytes
 
@@ -81,6 +81,7 @@ def _describe(settings: Settings, inputs: Inputs, total_steps: int) -> dict[str,
     return {
         "settings": settings.model_dump(mode="json"),
         "base_model": inputs.model.origin["base_model"],
+        "started_from_base": inputs.model.origin["method"] is None,
         "mix": mix_counts(Path(settings.data.prompt_dataset), inputs.problems),
         "problems": len(inputs.problems),
         "steps": total_steps,

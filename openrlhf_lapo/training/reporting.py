@@ -16,9 +16,9 @@ import numpy as np
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.methods.base import Group, Outcome
 from openrlhf_lapo.problems.problem import digest
+from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.sampling.graded import Response
 from openrlhf_lapo.settings import Settings
-from openrlhf_lapo.training.run_folder import RunFolder
 from openrlhf_lapo.training.upstream import TensorboardLogger, WandbLogger
 
 logger = logging.getLogger(__name__)

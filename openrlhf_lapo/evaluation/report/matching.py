@@ -11,13 +11,13 @@ from openrlhf_lapo.evaluation.report.runs import Run, Training
 from openrlhf_lapo.evaluation.report.text import column_title
 from openrlhf_lapo.problems.mix import DEEPSCALER_COUNT, MATH_COUNT
 from openrlhf_lapo.recipes import load_settings
+from openrlhf_lapo.run_folder import FREE_SETTINGS
 from openrlhf_lapo.schema import flatten
-from openrlhf_lapo.training.run_folder import _FREE_SETTINGS
 
 _RECIPES = {"acc_only": "acc_only", "lapo_d": "lapo_stage1", "lapo_i": "lapo_stage2"}
 _MIX = {"deepscaler": DEEPSCALER_COUNT, "math_train": MATH_COUNT}
 # Guidance and statistic choose the paper's row; the others leave the experiment what it is.
-_SAME_EXPERIMENT = (*_FREE_SETTINGS, "method.guidance", "method.statistic", "train.seed", "ds.zero_stage")
+_SAME_EXPERIMENT = (*FREE_SETTINGS, "method.guidance", "method.statistic", "train.seed", "ds.zero_stage")
 _MOST_NAMED = 4
 
 
@@ -87,7 +87,7 @@ def _training_obstacles(training: Training) -> Iterator[str]:
         yield f"training departed from the recipe ({changes})"
     if not _is_full_mix(training):
         yield "the training data is not the paper's mix (lapo data prepare)"
-    from_base = any(map(paper_base_model, (training.start, str(Path(training.start).expanduser().resolve()))))
+    from_base = training.config["started_from_base"]
     if training.method != "lapo_i":
         if not from_base:
             yield "training started from a model that had been trained here already"

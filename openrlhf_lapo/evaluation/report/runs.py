@@ -13,8 +13,8 @@ from openrlhf_lapo.evaluation.summary import AVERAGE, Problems, tally
 from openrlhf_lapo.files import read_json_lines, read_versioned
 from openrlhf_lapo.methods.records import BUDGETS_FILE, BudgetTable
 from openrlhf_lapo.problems.benchmarks import Item
+from openrlhf_lapo.run_folder import VERSION, RunFolder
 from openrlhf_lapo.schema import flatten
-from openrlhf_lapo.training.run_folder import VERSION, RunFolder
 
 _EXAMPLES = 8
 Key = tuple[str, str]

@@ -20,7 +20,7 @@ VERSION = 1
 _LOG_SUFFIXES = (".log", ".out", ".err")
 
 # These change speed, memory, place or logging, but not what is learnt. A run may resume with other values.
-_FREE_SETTINGS = (
+FREE_SETTINGS = (
     "run_dir",
     "stop_after_step",
     "device",
@@ -94,7 +94,7 @@ class RunFolder:
         differences = [
             f"--{key} was {json.dumps(old[key])} and is now {json.dumps(new[key])}"
             for key in old
-            if key in new and old[key] != new[key] and not key.startswith(_FREE_SETTINGS)
+            if key in new and old[key] != new[key] and not key.startswith(FREE_SETTINGS)
         ]
         differences += [
             f"its {name} had fingerprint {value} and now has {config['fingerprints'][name]}"
