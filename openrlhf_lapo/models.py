@@ -101,6 +101,13 @@ class Model:
                 raise InputError(f"{path} is damaged ({error}). Download or copy it again.") from None
         return count
 
+    @property
+    def cached_values_per_token(self) -> int:
+        config = self.config.get_text_config()
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        return 2 * config.num_hidden_layers * heads * head_size
+
     @cached_property
     def origin(self) -> dict[str, Any]:
         """The base model that training began with, and the method and step that made this one, if any did."""

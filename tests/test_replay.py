@@ -59,3 +59,7 @@ def test_a_bad_line_is_named_and_nothing_is_printed(replay, change, message):
     assert (status, out) == (2, "")
     assert "line 2" in err
     assert message in err
+
+
+def test_an_empty_file_is_an_error(replay):
+    assert "holds no groups" in replay([], "--method", "lapo_d")[2]

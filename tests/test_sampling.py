@@ -1,6 +1,7 @@
 """Both engines, through the pool of Ray actors that training uses."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, pairwise
 
 import numpy as np
@@ -16,7 +17,8 @@ from openrlhf_lapo.models import Model
 from openrlhf_lapo.sampling.base import EngineConfig, Request, Sampling, Weights
 from openrlhf_lapo.sampling.pool import Queue, SamplerPool
 from openrlhf_lapo.sampling.transformers_engine import TransformersEngine, draw
-from openrlhf_lapo.sampling.vllm_engine import GIB, memory_share
+from openrlhf_lapo.sampling.vllm_engine import GIB, engine_arguments, memory_share
+from openrlhf_lapo.settings import Vllm
 
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
 # The long prompt fills several of vLLM's cache blocks, so a prefix cached under old weights would show.
@@ -33,6 +35,7 @@ def engine_config(path, **changes):
         "enforce_eager": True,
         "gpu_memory_utilization": None,
         "weight_bytes": 0,
+        "cache_bytes": 0,
     }
     return EngineConfig(**values | changes)
 
@@ -123,7 +126,22 @@ def test_draws_follow_the_nucleus(top_p, expected):
     assert (tokens.bincount(minlength=4) / 3000).tolist() == pytest.approx(expected, abs=1e-3)
 
 
-def test_an_engine_takes_what_the_learner_leaves_less_a_tenth():
-    assert memory_share(80 * GIB, 80 * GIB, 13 * GIB, 4 * GIB) == pytest.approx(0.7)
+def test_an_engine_takes_what_the_learner_leaves_less_a_tenth_and_no_more_than_it_can_use(tmp_path):
+    random_model(tmp_path)
+    small = EngineConfig.of(Model(tmp_path), "bf16", 100, Vllm(max_num_seqs=10))
+    assert small.cache_bytes == 1000 * 2 * 2 * 32 * 2, "tokens, keys and values, layers, head size, bytes"
+    assert memory_share(80 * GIB, 80 * GIB, small) == pytest.approx(0.1, abs=0.001)
+    large = replace(small, weight_bytes=4 * GIB, cache_bytes=70 * GIB, learner_bytes=13 * GIB)
+    assert memory_share(80 * GIB, 80 * GIB, large) == pytest.approx(0.7)
     with pytest.raises(InputError, match="zero_stage 3"):
-        memory_share(80 * GIB, 80 * GIB, 60 * GIB, 15 * GIB)
+        memory_share(80 * GIB, 80 * GIB, replace(large, weight_bytes=15 * GIB, learner_bytes=60 * GIB))
+
+
+@pytest.mark.vllm
+def test_vllm_knows_every_argument_that_a_gpu_engine_gets(tmp_path):
+    from vllm import EngineArgs
+
+    random_model(tmp_path)
+    config = engine_config(tmp_path, gpu_memory_utilization=0.5, enforce_eager=False, learner_bytes=1)
+    arguments = EngineArgs(**engine_arguments(config, "cuda"))
+    assert (arguments.enable_sleep_mode, arguments.enforce_eager) == (True, False)

@@ -95,7 +95,7 @@ def _read(path: Path | str) -> Iterator[_Ungraded]:
         for field in ("benchmark", "id", "gold", "response", "tokens"):
             if not isinstance(line.get(field), str) or not (line[field].strip() or field == "response"):
                 raise InputError(f"{where}: `{field}` is missing, empty or not text or a number. Add it.")
-        tokens, key = line["tokens"].removesuffix(".0"), (line["benchmark"], line["id"])
+        tokens, key = line["tokens"].removesuffix(".0"), (line["benchmark"].strip(), line["id"].strip())
         if not tokens.isdecimal() or len(tokens) > 12:
             raise InputError(
                 f"{where}: `tokens` is {line['tokens'][:20]!r}. Give the response's length, a whole number."

@@ -99,6 +99,8 @@ def read_groups(path: Path | str, method: Method) -> list[Group]:
         channels = {name: np.array(values, dtype=float) for name, values in record.channels.items()}
         budget = record.budget.budget() if record.budget else None
         groups.append(Group(str(record.id), np.array(record.lengths, dtype=float), channels, budget))
+    if not groups:
+        raise InputError(f"{path} holds no groups. Name a file from a run's groups folder.")
     return groups
 
 

@@ -35,13 +35,19 @@ class EngineConfig:
     enforce_eager: bool
     gpu_memory_utilization: float | None
     weight_bytes: int
+    cache_bytes: int
+    """The key-value cache of `max_num_seqs` sequences of full length."""
     learner_bytes: int = 0
     """GPU memory that an idle learner keeps on the engine's device."""
 
     @classmethod
     def of(cls, model: Model, dtype: str, context_tokens: int, vllm: Vllm, learner_bytes: int = 0) -> "EngineConfig":
-        weight_bytes = model.parameter_count * DTYPES[dtype].itemsize
-        sizes: dict[str, Any] = {"weight_bytes": weight_bytes, "learner_bytes": learner_bytes}
+        width = DTYPES[dtype].itemsize
+        sizes: dict[str, Any] = {
+            "weight_bytes": model.parameter_count * width,
+            "cache_bytes": model.cached_values_per_token * width * context_tokens * vllm.max_num_seqs,
+            "learner_bytes": learner_bytes,
+        }
         return cls(model.path, dtype, model.stop_ids, context_tokens, **vllm.model_dump() | sizes)
 
 

@@ -26,8 +26,9 @@ _ENVIRONMENT = {
 _CPU_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 
 
-def memory_share(free_bytes: int, total_bytes: int, learner_bytes: int, weight_bytes: int) -> float:
+def memory_share(free_bytes: int, total_bytes: int, config: EngineConfig) -> float:
     """The share of a GPU that an engine can take beside an idle learner, with a tenth to spare."""
+    learner_bytes, weight_bytes = config.learner_bytes, config.weight_bytes
     share = (free_bytes - learner_bytes - _OVERHEAD_BYTES) / total_bytes - _SPARE_SHARE
     if share * total_bytes < weight_bytes + GIB:
         raise InputError(
@@ -35,7 +36,8 @@ def memory_share(free_bytes: int, total_bytes: int, learner_bytes: int, weight_b
             f"weights beside a learner of {learner_bytes / GIB:.0f} GiB. Use more GPUs or --ds.zero_stage 3, "
             "or end other programs on it."
         )
-    return share
+    # A cache that can never fill only slows each wake. The rest is a generous allowance for activations.
+    return min(share, (config.cache_bytes + 2 * weight_bytes + 8 * GIB) / total_bytes)
 
 
 def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
@@ -62,7 +64,7 @@ def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
     share = config.gpu_memory_utilization
     if share is None:
         free, total = torch.cuda.mem_get_info()
-        share = memory_share(free, total, config.learner_bytes, config.weight_bytes)
+        share = memory_share(free, total, config)
     return arguments | {
         "enforce_eager": config.enforce_eager,
         "enable_sleep_mode": config.learner_bytes > 0,
