@@ -21,6 +21,7 @@ from openrlhf_lapo.models import ORIGIN_FILE, ORIGIN_VERSION
 from openrlhf_lapo.problems.mix import mix_counts
 from openrlhf_lapo.problems.problem import Problem, digest, fingerprint
 from openrlhf_lapo.run_folder import Checkpoint, RunFolder
+from openrlhf_lapo.sampling.base import Rollout
 from openrlhf_lapo.sampling.graded import GradedSampler
 from openrlhf_lapo.sampling.pool import SamplerPool
 from openrlhf_lapo.settings import Settings
@@ -103,6 +104,10 @@ def problems_of_step(problems: Sequence[Problem], step: int, settings: Settings)
     return episode + 1, [problems[index] for index in order[batch * size : (batch + 1) * size]]
 
 
+def _as_sample(prompt: list[int], rollout: Rollout, advantage: float) -> Sample:
+    return Sample(np.concatenate([prompt, rollout.token_ids], dtype=np.int32), len(prompt), advantage, rollout.logprobs)
+
+
 @dataclass(frozen=True)
 class Trainer:
     settings: Settings
@@ -126,6 +131,7 @@ class Trainer:
             )
         total_steps = settings.total_steps(len(inputs.problems))
         learner_bytes = idle_bytes(inputs.model.parameter_count, slots.count, settings)
+        logger.info("Starting the samplers and the learner%s", ": a few minutes" if slots.device == "cuda" else "")
         pool = SamplerPool(slots, settings.sampler, inputs.engine_config(settings, learner_bytes))
         learners = Learners(slots)
         # An engine measures free memory as it starts, so the learner loads only once the engines are asleep.
@@ -169,12 +175,9 @@ class Trainer:
         with timed(metrics, "sync"):
             self.sampler.pool.wake(self.learners.export_weights())
         with timed(metrics, "sample"):
-            group_size, seed = settings.rollout.n_samples_per_prompt, [settings.train.seed, _SAMPLING, step]
-            golds, sampling = (
-                [problem.answer for problem in problems],
-                sampling_of(settings.rollout, _PROBES_PER_ENGINE),
-            )
-            responses = self.sampler.sample(golds, prompts, group_size, sampling, seed)
+            golds, seed = [problem.answer for problem in problems], [settings.train.seed, _SAMPLING, step]
+            sampling = sampling_of(settings.rollout, _PROBES_PER_ENGINE)
+            responses = self.sampler.sample(golds, prompts, settings.rollout.n_samples_per_prompt, sampling, seed)
         with timed(metrics, "sleep"):
             self.sampler.pool.sleep()
 
@@ -185,11 +188,9 @@ class Trainer:
         metrics |= {f"budget/{name}": value for name, value in get(self.store.update.remote(changed)).items()}
 
         samples = [
-            Sample(
-                np.concatenate([prompt, rollout.token_ids], dtype=np.int32), len(prompt), advantage, rollout.logprobs
-            )
+            _as_sample(prompt, response.rollout, advantage)
             for prompt, group, outcome in zip(prompts, responses, outcomes, strict=True)
-            for rollout, advantage in zip((r.rollout for r in group), outcome.advantages.tolist(), strict=True)
+            for response, advantage in zip(group, outcome.advantages.tolist(), strict=True)
         ]
         order = np.random.default_rng([settings.train.seed, _SAMPLE_ORDER, step]).permutation(len(samples))
         metrics |= self.learners.learn([samples[index] for index in order])
