@@ -61,4 +61,4 @@ def test_a_killed_demo_continues_and_shortens_the_responses(tmp_path):
     assert final["tokens"] < 0.7 * base["tokens"]
     assert final["pass1"] > base["pass1"] - 3
     assert result.stdout.splitlines()[-2].split()[:3] == ["LAPO-I", f"{final['pass1']:.1f}%", f"{final['tokens']:.1f}"]
-    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "Training curves" in (tmp_path / "report.html").read_text()

@@ -157,13 +157,10 @@ def test_real_responses_score_as_their_own_labels_count(shared_data, tmp_path, c
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_longest_prompt_keeps_all_32768_new_tokens_through_vllm(cluster, tmp_path):
-    # It has no end-of-sequence token within its vocabulary, so it never stops by itself.
     model = toy_task.random_model(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=40_000)
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
-    tokenizer.add_special_tokens({"additional_special_tokens": [f"<pad{i}>" for i in range(64)]})
-    tokenizer.add_special_tokens({"eos_token": "<never>"})
-    tokenizer.save_pretrained(tmp_path / "model")
-    model.config.eos_token_id = model.generation_config.eos_token_id = None
+    # The end-of-sequence token never reaches the nucleus, so the model cannot stop by itself.
+    model.lm_head.weight.data *= 10
+    model.lm_head.weight.data[model.config.eos_token_id] = 0
     model.save_pretrained(tmp_path / "model")
     write_problems(tmp_path / "long.jsonl", [Problem("", "1+" * 1500 + "1", "1501")])
     words = ["--benchmarks", str(tmp_path / "long.jsonl"), "--samples", "1", "--sampler", "vllm", "--device", "cpu"]
