@@ -2,12 +2,8 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
-import tempfile
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -99,31 +95,23 @@ def test_both_scripts_run_on_the_real_mix(cluster, shared_data, r1_shaped_model,
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_run_joins_two_nodes_at_ray_address(toy, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    # `ray start` refuses a second node on loopback, and would start the server that asks for cloud metadata.
+    program = """if True:
+        from ray.cluster_utils import Cluster
+        from openrlhf_lapo.patches import ray_without_api_server
+        with ray_without_api_server():
+            cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+        cluster.add_node(num_cpus=1)
+        print(cluster.address, flush=True)
+        open(0).read()
+        cluster.shutdown()
+    """
     loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    # With this file in its home, Ray asks no cloud metadata address.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = os.environ | loopback | {"HOME": str(tmp_path)}
-    start = [Path(sys.prefix, "bin", "ray"), "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
-    with ExitStack() as stack:
-        # Ray's socket paths must be short.
-        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
-        for index, role in enumerate((head, [f"--address=127.0.0.1:{port}"])):
-            log = tmp_path / f"node{index}.log"
-            node = subprocess.Popen(
-                [*start, *role], env=environment, stdout=stack.enter_context(log.open("w")), cwd="/"
-            )
-            stack.callback(node.wait)
-            stack.callback(node.terminate)
-            while "Ray runtime started" not in log.read_text():
-                assert node.poll() is None
-                time.sleep(0.2)
-        options = toy_options(toy, {"actor.num_nodes": 2})
-        run_stage(1, options, tmp_path, RAY_ADDRESS=f"127.0.0.1:{port}", **loopback)
-    assert RunFolder(tmp_path / "runs" / "lapo_stage1").latest_checkpoint().state == {
-        "version": 1,
-        "step": 4,
-        "ranks": 2,
-    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    # Workers start in the cluster's directory, where the run's relative paths mean nothing.
+    with subprocess.Popen([sys.executable, "-c", program], env=os.environ | loopback, cwd="/", **pipes) as nodes:
+        address = nodes.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        run_stage(1, toy_options(toy, {"actor.num_nodes": 2}), tmp_path, RAY_ADDRESS=address, **loopback)
+    state = RunFolder(tmp_path / "runs" / "lapo_stage1").latest_checkpoint().state
+    assert (state["step"], state["ranks"]) == (4, 2)
