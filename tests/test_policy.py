@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -91,3 +93,12 @@ def test_models_that_the_learner_would_get_wrong_are_refused():
     check_supported(AutoConfig.for_model("mistral", sliding_window=4096), 4096)
     with pytest.raises(InputError, match="sliding window"):
         check_supported(AutoConfig.for_model("mistral", sliding_window=4096), 5120)
+
+
+def test_a_window_that_the_model_names_but_does_not_use_is_no_obstacle(tmp_path):
+    """As in the configurations of Qwen2.5 and its descendants."""
+    values = {"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 21}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    config = AutoConfig.from_pretrained(tmp_path)
+    check_supported(config, 5120)
+    assert set(config.layer_types) == {"full_attention"}

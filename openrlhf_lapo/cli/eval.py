@@ -86,13 +86,13 @@ def _evaluate(args: argparse.Namespace) -> Iterator[tuple[str, Path, dict[str, A
     protocol, vllm = _given(args, Protocol, ""), _given(args, Vllm, "vllm.")
     with libraries_on_stderr():
         # Everything is found before anything is sampled, so that a mistake does not wait hours to show.
-        benchmarks = [load_benchmark(source, args.folder, protocol.seed) for source in dict.fromkeys(args.benchmarks)]
-        if len({benchmark.name for benchmark in benchmarks}) < len(benchmarks):
-            raise InputError("two of --benchmarks have the same name before the extension. Rename one.")
         bases = [Model.find(name).origin["base_model"] for name in args.models]
         folders = {default_folder(name, args.name): name for name in [*(bases if args.with_base else []), *args.models]}
         if args.output and len(folders) > 1:
             raise InputError("--output holds one model's evaluation. For several, use --name.")
+        benchmarks = [load_benchmark(source, args.folder, protocol.seed) for source in dict.fromkeys(args.benchmarks)]
+        if len({benchmark.name for benchmark in benchmarks}) < len(benchmarks):
+            raise InputError("two of --benchmarks have the same name before the extension. Rename one.")
         from openrlhf_lapo.evaluation.runner import Evaluation
 
     place = args.device, args.sampler, args.gpus, vllm
