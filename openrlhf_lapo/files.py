@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -69,6 +69,10 @@ def write_text(path: Path, text: str) -> None:
         publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def json_lines(values: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(value) + "\n" for value in values)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.files import publish, read_versioned, write_json, write_text
+from openrlhf_lapo.files import json_lines, publish, read_versioned, write_json, write_text
 from openrlhf_lapo.methods.base import Group
 from openrlhf_lapo.methods.records import BUDGETS_FILE, group_record
 from openrlhf_lapo.models import MODEL_FOLDER
@@ -114,16 +114,16 @@ class RunFolder:
 
     def record_step(self, metrics: Mapping[str, Any], groups: Sequence[Group], example: Mapping[str, Any]) -> None:
         name = f"step_{metrics['step']:06d}"
-        write_text(self.path / "groups" / f"{name}.jsonl", _lines([group_record(group) for group in groups]))
+        write_text(self.path / "groups" / f"{name}.jsonl", json_lines(map(group_record, groups)))
         write_json(self.path / "examples" / f"{name}.json", {"version": VERSION, **example})
         with self._metrics_file.open("a") as file:
-            file.write(_lines([{"version": VERSION, **metrics}]))
+            file.write(json_lines([{"version": VERSION, **metrics}]))
             file.flush()
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> None:
         """Forgets what was logged after `step`, since those steps are about to be run again."""
-        write_text(self._metrics_file, _lines([line for line in self.metrics() if line["step"] <= step]))
+        write_text(self._metrics_file, json_lines(line for line in self.metrics() if line["step"] <= step))
         for folder in ("groups", "examples"):
             for path in (self.path / folder).glob("step_*"):
                 if int(path.stem.removeprefix("step_")) > step:
@@ -162,7 +162,3 @@ def staged(folder: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     yield partial
     publish(partial, folder)
-
-
-def _lines(values: Sequence[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(value) + "\n" for value in values)

@@ -9,6 +9,7 @@ from typing import Any
 
 from openrlhf_lapo.cli.quiet import libraries_on_stderr
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.evaluation.paper import TABLES
 from openrlhf_lapo.evaluation.planning import default_folder
 from openrlhf_lapo.evaluation.protocol import PAPER_BENCHMARKS, Protocol
 from openrlhf_lapo.evaluation.results import EvalFolder
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="keep this evaluation in a subfolder, beside the model's others")
     add("--output", type=Path, help="the evaluation's folder, for one MODEL; default: RUN/eval, or under runs/eval")
     add("--report", type=Path, metavar="FOLDER", help="end with `lapo report` on the models, written there")
-    add("--table", type=int, default=1, choices=[1, 2, 3, 4, 6, 7], help="the paper's table that --report follows")
+    add("--table", type=int, default=1, choices=TABLES, help="the paper's table that --report follows")
     add("--json", action="store_true", help="print each summary as a JSON line")
     add("--responses", metavar="FILE", help="score saved responses instead of sampling")
     add("--regrade", action="store_true", help="grade the saved responses of each MODEL again, without sampling")

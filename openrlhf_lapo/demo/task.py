@@ -1,12 +1,11 @@
 """The demo's task: chains of additions and subtractions, and worked solutions that check themselves too often."""
 
-import json
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from openrlhf_lapo.files import write_text
+from openrlhf_lapo.files import json_lines, write_text
 from openrlhf_lapo.problems.problem import problem_id
 
 STEPS = range(2, 7)
@@ -72,4 +71,4 @@ def distinct_chains(count: int, seed: int, *, held_out: bool) -> list[Chain]:
 def write_chains(path: Path, written: Iterable[Chain]) -> None:
     """As a problem file, with the number of operations as each problem's level."""
     rows = ({"question": chain.question, "answer": str(chain.answer), "level": len(chain.terms)} for chain in written)
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_text(path, json_lines(rows))

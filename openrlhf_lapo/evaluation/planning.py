@@ -10,7 +10,7 @@ from typing import Any
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
 from openrlhf_lapo.evaluation.results import EVAL_FOLDER, VERSION, EvalFolder
-from openrlhf_lapo.files import write_json, write_text
+from openrlhf_lapo.files import json_lines, write_json, write_text
 from openrlhf_lapo.models import MODEL_FOLDER, local_model
 from openrlhf_lapo.problems.benchmarks import Benchmark
 
@@ -48,7 +48,7 @@ def record_plan(
     if not folder.record_file.exists():
         if folder.responses_file.exists() or folder.summary_file.exists():
             raise InputError(f"{folder.path} holds results from elsewhere. Pass another --output or --name.")
-    elif saved := {(scored.benchmark, scored.id, scored.sample): scored.gold for scored in folder.saved()}:
+    elif saved := {scored.key: scored.gold for scored in folder.saved()}:
         stored = folder.record
         _check_same(folder, stored, record, benchmarks, saved)
         unfinished = {name for name, _, _ in folder.wanted() - saved.keys()}
@@ -57,8 +57,7 @@ def record_plan(
     # It describes the earlier request.
     folder.summary_file.unlink(missing_ok=True)
     for benchmark in benchmarks:
-        lines = "".join(json.dumps(asdict(item)) + "\n" for item in benchmark.items[:max_problems])
-        write_text(folder.items_file(benchmark.name), lines)
+        write_text(folder.items_file(benchmark.name), json_lines(map(asdict, benchmark.items[:max_problems])))
     write_json(folder.record_file, record)
 
 

@@ -33,6 +33,10 @@ class Scored:
     """The budget that the response itself declares, if it does."""
     response: str
 
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.benchmark, self.id, self.sample
+
 
 class EvalFolder:
     """`evaluation.json` holds:
@@ -90,15 +94,14 @@ class EvalFolder:
         """The responses that the record asks for. Raises at the end if any is missing."""
         wanted = self.wanted()
         for scored in self.saved():
-            key = (scored.benchmark, scored.id, scored.sample)
-            if key in wanted:
-                wanted.remove(key)
+            if scored.key in wanted:
+                wanted.remove(scored.key)
                 yield scored
         if wanted:
             raise InputError(f"{self.path} lacks {len(wanted):,} samples. Run the same `lapo eval` again to finish it.")
 
     def wanted(self) -> set[tuple[str, str, int]]:
-        """(benchmark, id, sample) of every response of the finished evaluation."""
+        """The key of every response of the finished evaluation."""
         return {
             (name, item.id, sample)
             for name, entry in self.record["benchmarks"].items()

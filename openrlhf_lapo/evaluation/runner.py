@@ -49,7 +49,7 @@ class Evaluation:
             described = {"name": name, "fingerprint": model.fingerprint(), **model.origin}
             record_plan(folder, described, self.protocol, self.benchmarks, self.samples, self.max_problems)
             wanted = folder.wanted()
-            missing = wanted - {(scored.benchmark, scored.id, scored.sample) for scored in folder.saved()}
+            missing = wanted - {scored.key for scored in folder.saved()}
             logger.info("%s: %d of %d samples to go, in %s", name, len(missing), len(wanted), path)
             if missing:
                 done = len(wanted) - len(missing)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from openrlhf_lapo.files import write_text
+from openrlhf_lapo.files import json_lines, write_text
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def digest(text: str) -> str:
 
 
 def as_json_lines(problems: Iterable[Problem]) -> str:
-    return "".join(json.dumps(asdict(problem)) + "\n" for problem in problems)
+    return json_lines(map(asdict, problems))
 
 
 def write_problems(path: Path, problems: Iterable[Problem]) -> None:
