@@ -13,6 +13,17 @@ from typing import Any, TextIO
 from openrlhf_lapo.errors import InputError
 
 
+class WrittenNumber(str):
+    """A JSON number as its text, so that 1.50 stays "1.50"."""
+
+    __slots__ = ()
+
+
+def json_decoder(numbers_as_text: bool) -> json.JSONDecoder:
+    number = WrittenNumber if numbers_as_text else None
+    return json.JSONDecoder(parse_int=number, parse_float=number)
+
+
 @contextmanager
 def open_text(path: Path | str) -> Iterator[TextIO]:
     """Opens UTF-8 text, gzipped if its name says so. `-` is standard input."""
@@ -30,8 +41,8 @@ def open_text(path: Path | str) -> Iterator[TextIO]:
 
 
 def read_json_lines(path: Path | str, *, numbers_as_text: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each line's number and object. With `numbers_as_text`, 1.50 stays "1.50"."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str) if numbers_as_text else json.JSONDecoder()
+    """Yields each line's number and object. With `numbers_as_text`, each number in it is a `WrittenNumber`."""
+    decoder = json_decoder(numbers_as_text)
     with open_text(path) as file:
         for number, line in enumerate(file, start=1):
             if not line.strip():

@@ -4,10 +4,11 @@ import argparse
 import sys
 import textwrap
 from pathlib import Path
+from typing import get_args
 
 from openrlhf_lapo.problems.catalog import CATALOG
 from openrlhf_lapo.problems.mix import DEEPSCALER_COUNT, DEFAULT_MIX, MATH_COUNT, prepare_mix, record_path
-from openrlhf_lapo.problems.problem import as_json_lines, fingerprint
+from openrlhf_lapo.problems.problem import Answers, as_json_lines, fingerprint
 from openrlhf_lapo.problems.reading import load_problems
 from openrlhf_lapo.problems.sources import DATA_DIR_VARIABLE
 
@@ -36,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     check.add_argument("--json", action="store_true", help="print each problem as a JSON line")
     check.add_argument("--input_key", metavar="COLUMN", help="the question's column (default: found by its name)")
     check.add_argument("--label_key", metavar="COLUMN", help="the answer's column (default: found by its name)")
+    check.add_argument(
+        "--answers",
+        choices=get_args(Answers),
+        default="math",
+        help="text keeps answers as written, as for tool calls; optional takes any value or none (default: math)",
+    )
     check.add_argument("--split", help="default: the only split, else train")
     check.add_argument("--config", help="the config of a hub data set")
 
@@ -67,7 +74,12 @@ def _prepare(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     problems = load_problems(
-        args.source, split=args.split, config=args.config, question_key=args.input_key, answer_key=args.label_key
+        args.source,
+        split=args.split,
+        config=args.config,
+        question_key=args.input_key,
+        answer_key=args.label_key,
+        answers=args.answers,
     )
     if args.json:
         sys.stdout.write(as_json_lines(problems))
@@ -81,4 +93,4 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _one_line(text: str) -> str:
-    return textwrap.wrap(" ".join(text.split()), width=100, max_lines=1, placeholder=" ...")[0]
+    return "".join(textwrap.wrap(" ".join(text.split()), width=100, max_lines=1, placeholder=" ..."))

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from openrlhf_lapo.errors import RunError
 from openrlhf_lapo.grading.matching import MAX_ANSWER_CHARS, Kind, candidates, first_match
 from openrlhf_lapo.grading.worker import Reply
 
@@ -30,7 +31,7 @@ class Verdict:
     timed_out: bool = False
 
 
-class GraderError(RuntimeError):
+class GraderError(RunError):
     """The grader itself is broken. No response causes this."""
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from openrlhf_lapo.problems.catalog import BENCHMARKS, NamedSet
 from openrlhf_lapo.problems.columns import Table, entries, find_columns, read_column
-from openrlhf_lapo.problems.problem import Problem, digest, fingerprint, problem_id
+from openrlhf_lapo.problems.problem import Answers, Messages, Problem, digest, fingerprint, problem_id
 from openrlhf_lapo.problems.reading import usable_problems
 from openrlhf_lapo.problems.sources import read_named, read_source
 
@@ -22,6 +22,11 @@ class Item:
     gold: str
     level: int | None = None
     """The benchmark's own difficulty, where it has one."""
+    messages: Messages = ()
+
+    def __post_init__(self) -> None:
+        # JSON gives them back as lists.
+        object.__setattr__(self, "messages", tuple(map(tuple, self.messages)))
 
 
 @dataclass(frozen=True)
@@ -40,21 +45,24 @@ class Benchmark:
         return fingerprint(Problem(item.id, item.question, item.gold) for item in self.items)
 
 
-def load_benchmark(source: str, folder: Path | None = None, seed: int = 0) -> Benchmark:
+def load_benchmark(source: str, folder: Path | None = None, seed: int = 0, answers: Answers = "math") -> Benchmark:
     """`source` is a name, a file or a hub id. A file is named by its stem, so `math500.csv` counts as MATH-500."""
     name = re.sub(r"[^\w-]", "_", Path(source).name.partition(".")[0]) or "problems"
     keys = (_GPQA.question_key, _GPQA.answer_key) if name == _GPQA.name else (None, None)
-    table = read_named(NAMED[source], folder, *keys) if source in NAMED else read_source(source, None, None, *keys)
+    if source in NAMED:
+        table = read_named(NAMED[source], folder, *keys, answers)
+    else:
+        table = read_source(source, None, None, *keys, answers)
     if name == _GPQA.name:
         table = _with_options(table, seed)
     levels = _levels(table)
-    items = [Item(p.id, p.question, p.answer, levels.get(p.id)) for p in usable_problems(table)]
+    items = [Item(p.id, p.question, p.answer, levels.get(p.id), p.messages) for p in usable_problems(table)]
     return Benchmark(name, table.source, len(table.rows), items)
 
 
 def _with_options(table: Table, seed: int) -> Table:
     """Writes the four options into each question, in an order that the seed and the question decide."""
-    wrong = [read_column(table, "option", f"Incorrect Answer {number}", (), str)[1] for number in (1, 2, 3)]
+    wrong = [read_column(table, "option", f"Incorrect Answer {number}", (), str).texts for number in (1, 2, 3)]
     rows = []
     for entry, *others in zip(entries(table), *wrong, strict=True):
         options = [entry.answer, *(option.strip() for option in others)]

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.files import open_text, read_json_lines
+from openrlhf_lapo.files import json_decoder, open_text, read_json_lines
 from openrlhf_lapo.problems.columns import ANSWER_COLUMNS, QUESTION_COLUMNS, Table, find_columns
+from openrlhf_lapo.problems.problem import Answers
 
 EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -25,26 +26,28 @@ def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, question_key: str | None = None, answer_key: str | None = None) -> Table:
+def read_file(
+    path: Path, question_key: str | None = None, answer_key: str | None = None, answers: Answers = "math"
+) -> Table:
     match extension(path):
         case ".jsonl" | ".ndjson":
             unit, rows = "line", list(read_json_lines(path, numbers_as_text=True))
         case ".json":
             unit, rows = _read_json(path)
         case ".csv" | ".tsv":
-            unit, rows = "line", list(_read_delimited(path, question_key, answer_key))
+            unit, rows = "line", list(_read_delimited(path, question_key, answer_key, answers))
         case ".parquet":
             unit, rows = "row", _read_parquet(path)
         case _:
             raise InputError(f"cannot tell the format of {path}. Save it as one of {', '.join(EXTENSIONS)}.")
-    return Table(str(path), unit, rows, question_key, answer_key)
+    return Table(str(path), unit, rows, question_key, answer_key, answers)
 
 
 def _read_json(path: Path) -> tuple[str, Rows]:
     with open_text(path) as file:
         text = file.read()
     try:
-        value = json.loads(text, parse_int=str, parse_float=str)
+        value = json_decoder(numbers_as_text=True).decode(text)
     except json.JSONDecodeError as error:
         # `datasets` writes JSON Lines under the name .json.
         if error.msg == "Extra data" and text.lstrip().startswith("{"):
@@ -63,13 +66,13 @@ def _read_json(path: Path) -> tuple[str, Rows]:
 
 
 def _read_delimited(
-    path: Path, question_key: str | None, answer_key: str | None
+    path: Path, question_key: str | None, answer_key: str | None, answers: Answers
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_text(path) as file:
         lines = file.readlines()
     # The default limit of 128 KiB is less than a long worked solution.
     csv.field_size_limit(2**31 - 1)
-    start, delimiter = _find_header(path, lines, question_key, answer_key)
+    start, delimiter = _find_header(path, lines, question_key, answer_key, answers)
     records = _records(path, lines, start, delimiter)
     _, header = next(records)
     # A repeated name gets trailing spaces, so that it stays a column of its own and still answers to the name.
@@ -86,13 +89,21 @@ def _read_delimited(
         yield number, dict(zip(names, cells, strict=False))
 
 
-def _find_header(path: Path, lines: list[str], question_key: str | None, answer_key: str | None) -> tuple[int, str]:
+def _find_header(
+    path: Path, lines: list[str], question_key: str | None, answer_key: str | None, answers: Answers
+) -> tuple[int, str]:
     """The index and delimiter of the first line that names both columns. What stands above it is a title."""
+    questions_only = []
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if find_columns(cells, question_key, QUESTION_COLUMNS) and find_columns(cells, answer_key, ANSWER_COLUMNS):
-                return index, delimiter
+            if find_columns(cells, question_key, QUESTION_COLUMNS):
+                if find_columns(cells, answer_key, ANSWER_COLUMNS):
+                    return index, delimiter
+                # A header of one column shows no delimiter, so the extension decides.
+                questions_only.append((index, "\t" if len(cells) == 1 and extension(path) == ".tsv" else delimiter))
+    if questions_only and answers == "optional":
+        return questions_only[0]
     first = lines[0].strip()[:80] if lines else ""
     raise InputError(
         f"{path}, line 1: no header with the columns {question_key or 'question'!r} and {answer_key or 'answer'!r}; "

@@ -9,7 +9,8 @@ from pathlib import Path
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.files import read_versioned, write_json
 from openrlhf_lapo.problems.catalog import BENCHMARKS, CATALOG
-from openrlhf_lapo.problems.columns import Table, entries, lost_backslash, read_column
+from openrlhf_lapo.problems.cells import lost_backslash
+from openrlhf_lapo.problems.columns import Table, entries, read_column
 from openrlhf_lapo.problems.overlap import BenchmarkIndex, DistinctProblems
 from openrlhf_lapo.problems.problem import Problem, as_json_lines, digest, fingerprint, problem_id, write_problems
 from openrlhf_lapo.problems.reading import screen
@@ -137,7 +138,7 @@ def _draw(
 
 
 def _levels_3_to_5(table: Table) -> Table:
-    _, levels = read_column(table, "level", None, (("level",),), str)
+    levels = read_column(table, "level", None, (("level",),), str).texts
     rows = [row for row, level in zip(table.rows, levels, strict=True) if _HARD_LEVEL.fullmatch(level.strip())]
     if not rows:
         raise InputError(f"{table.source} has no problem of levels 3 to 5. Write levels as 3 or as 'Level 3'.")

@@ -3,10 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from openrlhf_lapo.files import json_lines, write_text
+
+Answers = Literal["math", "text", "optional"]
+"""What the answer column holds: a maths answer, text to be kept as written, or any value or none."""
+
+Messages = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,10 @@ class Problem:
     """`problem_id(question)`. Budgets are keyed by it, so they follow a problem across files and orders."""
     question: str
     answer: str
+    messages: Messages = field(default=(), compare=False)
+    """The (role, content) pairs of a question that was a chat."""
+    label: Any = field(default=None, compare=False)
+    """The answer column's value with its own type, as OpenRLHF gives it to a reward function."""
 
 
 def problem_id(question: str) -> str:
@@ -33,7 +43,9 @@ def digest(text: str) -> str:
 
 
 def as_json_lines(problems: Iterable[Problem]) -> str:
-    return json_lines(map(asdict, problems))
+    return json_lines(
+        {"id": problem.id, "question": problem.question, "answer": problem.answer} for problem in problems
+    )
 
 
 def write_problems(path: Path, problems: Iterable[Problem]) -> None:

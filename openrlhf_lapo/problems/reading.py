@@ -5,9 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.problems.columns import Entry, Table, entries, lost_backslash
+from openrlhf_lapo.problems.cells import lost_backslash
+from openrlhf_lapo.problems.columns import Entry, Table, entries
 from openrlhf_lapo.problems.overlap import plain_answer
-from openrlhf_lapo.problems.problem import Problem, problem_id
+from openrlhf_lapo.problems.problem import Answers, Problem, problem_id
 from openrlhf_lapo.problems.sources import read_source
 
 logger = logging.getLogger(__name__)
@@ -39,9 +40,10 @@ def load_problems(
     config: str | None = None,
     question_key: str | None = None,
     answer_key: str | None = None,
+    answers: Answers = "math",
 ) -> list[Problem]:
     """The problems of a file, a `datasets` folder, a catalogue name or a hub id, in order and with unique ids."""
-    return usable_problems(read_source(source, split, config, question_key, answer_key))
+    return usable_problems(read_source(source, split, config, question_key, answer_key, answers))
 
 
 def usable_problems(table: Table) -> list[Problem]:
@@ -56,18 +58,21 @@ def screen(table: Table) -> Screened:
     left_out: dict[str, list[int]] = {reason: [] for reason in _REASONS}
     by_id: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries(table):
-        if reason := _defect(entry):
+        if reason := _defect(entry, table.answers):
             left_out[reason].append(entry.number)
         else:
             by_id[problem_id(entry.question)].append(entry)
     problems, damaged = [], []
-    for id_, (first, *repeats) in by_id.items():
-        if any(plain_answer(repeat.answer) != plain_answer(first.answer) for repeat in repeats):
+    is_math = table.answers == "math"
+    for id_, rows in by_id.items():
+        # A row without an answer contradicts none, and gives way to one that has it.
+        first, *repeats = sorted(rows, key=lambda entry: not entry.answer)
+        if repeats and len({plain_answer(row.answer) if is_math else row.answer for row in rows if row.answer}) > 1:
             left_out["conflicting"] += [entry.number for entry in (first, *repeats)]
         else:
             left_out["repeated"] += [entry.number for entry in repeats]
-            problems.append(Problem(id_, first.question, first.answer))
-            if lost_backslash(first.question):
+            problems.append(Problem(id_, first.question, first.answer, first.messages, first.label))
+            if is_math and lost_backslash(first.question):
                 damaged.append(first.number)
     left_out = {reason: sorted(numbers) for reason, numbers in left_out.items() if numbers}
     notes = [_describe(_REASONS[reason], numbers, table.unit) for reason, numbers in left_out.items()]
@@ -78,12 +83,12 @@ def screen(table: Table) -> Screened:
     return Screened(problems, left_out, damaged)
 
 
-def _defect(entry: Entry) -> str | None:
+def _defect(entry: Entry, answers: Answers) -> str | None:
     if not entry.question:
         return "no_question"
-    if lost_backslash(entry.answer):
+    if answers == "math" and lost_backslash(entry.answer):
         return "damaged_answer"
-    return None if entry.answer else "no_answer"
+    return None if entry.answer or answers == "optional" else "no_answer"
 
 
 def _describe(what: str, numbers: list[int], unit: str) -> str:

@@ -10,6 +10,7 @@ from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.problems.catalog import CATALOG, NamedSet
 from openrlhf_lapo.problems.columns import Table
 from openrlhf_lapo.problems.formats import EXTENSIONS, extension, read_file
+from openrlhf_lapo.problems.problem import Answers
 
 logger = logging.getLogger(__name__)
 
@@ -19,21 +20,26 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def read_source(
-    source: str, split: str | None, config: str | None, question_key: str | None, answer_key: str | None
+    source: str,
+    split: str | None,
+    config: str | None,
+    question_key: str | None,
+    answer_key: str | None,
+    answers: Answers = "math",
 ) -> Table:
     path = Path(source).expanduser()
     if path.is_file():
         # OpenRLHF's settings call a file's only split "train".
         if config or split not in (None, "train"):
             raise InputError(f"{source} is one file, which has no splits or configs. Leave them out.")
-        return read_file(path, question_key, answer_key)
+        return read_file(path, question_key, answer_key, answers)
     if source and path.is_dir():
         table = _read_dataset(str(path), split, config, "Name a problem file, or a folder saved by `datasets`.")
     elif source in CATALOG:
         named = CATALOG[source]
         if config not in (None, named.config) or split not in (None, named.split):
             raise InputError(f"{source} is the {named.split} split of {named.hub_id}. For another part, give that id.")
-        return read_named(named, None, question_key, answer_key)
+        return read_named(named, None, question_key, answer_key, answers)
     elif _HUB_ID.fullmatch(source) and extension(path) not in EXTENSIONS and not path.parent.is_dir():
         advice = "It does not exist as a local path either. Check the name, or download the data and name the file."
         table = _read_dataset(source, split, config, advice)
@@ -41,17 +47,21 @@ def read_source(
         raise InputError(
             f"{source} does not exist. Give a file, a folder, a hub id (owner/name) or one of {', '.join(CATALOG)}."
         )
-    return replace(table, question_key=question_key, answer_key=answer_key)
+    return replace(table, question_key=question_key, answer_key=answer_key, answers=answers)
 
 
 def read_named(
-    named: NamedSet, source_dir: Path | None = None, question_key: str | None = None, answer_key: str | None = None
+    named: NamedSet,
+    source_dir: Path | None = None,
+    question_key: str | None = None,
+    answer_key: str | None = None,
+    answers: Answers = "math",
 ) -> Table:
     """A set of the catalogue, from `source_dir`, else the folder in LAPO_DATA_DIR, else the hub."""
     if folder := source_dir or os.environ.get(DATA_DIR_VARIABLE):
         # Copies of a benchmark name their columns in different ways, so the hub's names are not imposed.
         path = _find_copy(named, Path(folder).expanduser())
-        table = read_source(str(path), named.split if path.is_dir() else None, None, question_key, answer_key)
+        table = read_source(str(path), named.split if path.is_dir() else None, None, question_key, answer_key, answers)
     else:
         advice = (
             f"To work without the hub, put {named.stem}.jsonl and the other sets you need in a folder, "
@@ -59,7 +69,10 @@ def read_named(
         )
         table = _read_dataset(named.hub_id, named.split, named.config, advice)
         table = replace(
-            table, question_key=question_key or named.question_key, answer_key=answer_key or named.answer_key
+            table,
+            question_key=question_key or named.question_key,
+            answer_key=answer_key or named.answer_key,
+            answers=answers,
         )
     if len(table.rows) != named.rows:
         logger.warning(f"{table.source} has {len(table.rows):,} rows; {named.name} usually has {named.rows:,}")
