@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from openrlhf_lapo.evaluation.comparison import Entry, Plan
 from openrlhf_lapo.evaluation.paper import Variant, paper_table
 from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
 from openrlhf_lapo.evaluation.results import VERSION, EvalFolder, Scored
@@ -13,6 +14,7 @@ from openrlhf_lapo.methods.base import Budget
 from openrlhf_lapo.methods.records import BudgetTable
 from openrlhf_lapo.problems.benchmarks import Item
 from openrlhf_lapo.recipes import load_settings
+from openrlhf_lapo.schema import flatten, nest
 
 BASE = "agentica-org/DeepScaleR-1.5B-Preview"
 SIZES = {"math500": 500, "aime24": 30, "amc23": 40, "olympiadbench": 675, "gpqa": 198}
@@ -116,3 +118,76 @@ def run(path, method, scores=None, *, overrides=None, mix=MIX, **options):
         training(path, method, overrides, mix=mix)
     evaluation(path / "eval", scores or paper_scores(method), method, **options)
     return path
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    write_json(path, value)
+
+
+def edit_settings(path, changes):
+    """Bypasses validation, as a run of another version would. None removes a setting."""
+
+    def change(config):
+        kept = {key: value for key, value in flatten(config["settings"]).items() if key not in changes}
+        config["settings"] = nest(kept | {key: value for key, value in changes.items() if value is not None})
+
+    edit_json(path / "config.json", change)
+
+
+def exact_evaluation(path, method, accuracy, tokens, *, sizes=None, **fields):
+    """One response to each problem, `tokens` - 1 and + 1 long in turn. The first `accuracy` percent are right.
+
+    `fields` are those of a line of responses.jsonl, each as a function of the problem's number.
+    """
+    sizes = sizes or {"toy": 100}
+    folder, lines, entries = EvalFolder(path), [], {}
+    for name, size in sizes.items():
+        write_lines(folder.items_file(name), (asdict(Item(str(at), f"{at}?", "1", None)) for at in range(size)))
+        entries[name] = {"source": name, "rows": size, "expected_rows": None, "problems": size}
+        entries[name] |= {"samples_per_problem": 1, "fingerprint": name}
+        for at in range(size):
+            line = {"benchmark": name, "id": str(at), "sample": 0, "gold": "1", "tokens": tokens - 1 + at % 2 * 2}
+            line |= {"truncated": False, "correct": 100 * at < accuracy * size, "answer": "1", "timed_out": False}
+            lines.append(line | {"declared": None, "response": "1"} | {key: value(at) for key, value in fields.items()})
+    write_lines(folder.responses_file, lines)
+    model = {"name": str(path), "fingerprint": str(path), "base_model": "toy", "method": method, "step": None}
+    record = {"model": model, "protocol": Protocol().model_dump(), "benchmarks": entries}
+    write_json(folder.record_file, {"version": VERSION, **record})
+
+
+def entry_run(path, method, accuracy, tokens, complies=None, *, steps=60, settings=None, **options):
+    """`complies` is its steps to compliance at a threshold of 0.99, if it has any."""
+    stored = load_settings("acc_only").model_dump(mode="json")
+    config = {"settings": stored, "base_model": "toy", "steps": steps, "mix": None, "fingerprints": {"model": "?"}}
+    write_json(path / "config.json", {"version": 1, "started_from_base": True, **config})
+    edit_settings(path, {"method.name": method} | (settings or {}))
+    metrics = []
+    for step in range(1, steps + 1):
+        left = 1 - step / steps
+        exceed = 0 if complies and step > complies - 10 else 0.2 + 0.3 * left
+        line = {"step": step, "episode": 1, "exceed": exceed, "channel/correct": 0.5}
+        line |= {"accuracy": accuracy / 100 - 0.05 * left, "length/mean": tokens + (70 - tokens) * left**2}
+        if method in ("gdpo", "dara_sym", "dara_asym"):
+            line |= {"channel/length": 1 - exceed, "density/correct": 0.6, "density/length": 1.8 * exceed}
+            line |= {"weight/correct": 1, "weight/length": 1 if method == "gdpo" else 3 - 4 * exceed}
+        metrics.append(line)
+    write_lines(path / "metrics.jsonl", metrics)
+    exact_evaluation(path / "eval", method, accuracy, tokens, **options)
+
+
+def comparison(folder, entries, options=None, **shared):
+    """`entries` gives each label a tuple for each seed: accuracy, tokens, and perhaps steps to compliance.
+
+    `options` are those of `entry_run` by label, and `shared` those of every evaluation. The limit is 40 tokens.
+    """
+    exact_evaluation(folder / "base", None, 80, 70, **shared)
+    listed = []
+    for at, (label, seeds) in enumerate(entries.items()):
+        method, runs = label.partition(":")[0], {seed: f"{at}/seed_{seed}" for seed in range(len(seeds))}
+        for path, figures in zip(runs.values(), seeds, strict=True):
+            entry_run(folder / path, method, *figures, **shared | (options or {}).get(label, {}))
+        listed.append(Entry(label, method, {}, "lapo_d" if method == "lapo_i" and "lapo_d" in entries else None, runs))
+    Plan("demo", "base", 40, 0.99, listed).write(folder)
+    return folder

@@ -1,12 +1,13 @@
 """What a report concludes: which of the paper's rows a run is, whether it compares, and the answer."""
 
+import csv
 import json
 import shutil
 
 import numpy as np
 import pytest
 import report_runs
-from report_runs import evaluation, paper_scores, run
+from report_runs import edit_json, edit_settings, evaluation, paper_scores, run
 
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.evaluation.paper import TABLES, Variant, paper_base_model, paper_table
@@ -95,6 +96,7 @@ def test_a_departure_from_the_paper_is_named_and_nothing_is_compared(tmp_path, c
 
 def test_seeds_and_speed_settings_still_compare(tmp_path):
     overrides = {"train.seed": 7, "ds.zero_stage": 3, "vllm.enforce_eager": True, "eval.steps": 5}
+    overrides["reward.length_limit"] = 3000
     path = run(tmp_path, "lapo_d", AIME, overrides=overrides, protocol={"seed": 3}, model={"step": 6})
     assert compared([path]).rows[0].compared == ["aime24"]
 
@@ -226,3 +228,53 @@ def test_a_run_without_its_groups_and_budgets_is_still_reported(tmp_path):
     write_report([path, path / "eval"], tmp_path)
     (row,) = json.loads((tmp_path / "report.json").read_text())["rows"]
     assert Variant(**row["variant"]) == Variant("lapo_i")
+
+
+def test_the_self_declared_extension_is_labelled_and_never_meets_the_papers_row(tmp_path):
+    edit_settings(run(tmp_path, "lapo_i", AIME), {"method.self_declare": True})
+    (row,) = compared([tmp_path]).rows
+    assert (row.label, row.paper, row.compared) == ("LAPO-I, self-declared (our extension)", None, [])
+    assert "our extension" in row.obstacles[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("train.skip_tied_groups", True),
+        ("rollout.filter_groups_from", 256),
+        ("actor.entropy_coef", 0.001),
+        ("reward.channels.length", "length"),
+        ("reward.channels.correct", "mine.py"),
+    ],
+)
+def test_another_reward_or_loss_does_not_compare_and_a_run_from_before_the_setting_does(tmp_path, key, value):
+    edit_settings(run(tmp_path, "lapo_i", AIME), {key: value})
+    (row,) = compared([tmp_path]).rows
+    assert row.compared == []
+    assert key in row.obstacles[0]
+    edit_settings(tmp_path, {key: None, "method.self_declare": None})
+    edit_json(tmp_path / "eval/evaluation.json", lambda record: record["protocol"].pop("grader", None))
+    assert compared([tmp_path]).rows[0].compared == ["aime24"]
+
+
+def test_other_methods_are_named_with_their_prompts_and_claim_no_row_of_the_paper(tmp_path):
+    prompt = {"text": "Think for {n} tokens.", "place": "question", "n": 2048}
+    paths = [tmp_path / str(at) for at in range(3)]
+    for path, method in zip(paths, ("hapo", "l1_max", "mine/rule.py"), strict=True):
+        # As with a reward model, there is no accuracy; these budgets are not LAPO's.
+        edit_settings(run(path, "lapo_d", AIME, model={"method": method}, samples=2), {"method.name": method})
+        (path / "metrics.jsonl").write_text((path / "metrics.jsonl").read_text().replace('"accuracy"', '"reward"'))
+    edit_json(paths[1] / "eval/evaluation.json", lambda record: record["model"].update(prompt=prompt))
+    text = write_report(paths, tmp_path)
+    rows = compared(paths).rows
+    assert [(row.label, row.paper) for row in rows] == [("HAPO", None), ("L1-Max", None), ("rule.py", None)]
+    assert '"Think for 2048 tokens." in the question' in text
+    assert "None of these runs kept LAPO" in (tmp_path / "report.html").read_text()
+
+
+def test_reward_channels_reach_the_table_and_the_csv(tmp_path):
+    report_runs.exact_evaluation(tmp_path / "plain", None, 50, 20)
+    report_runs.exact_evaluation(tmp_path / "tools", "gdpo", 50, 20, channels=lambda at: {"format": at % 4 / 3})
+    assert "0.500" in write_report([tmp_path / "plain", tmp_path / "tools"], tmp_path)
+    lines = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert [line["channel/format"] for line in lines] == ["", "0.5"]

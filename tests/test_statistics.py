@@ -6,6 +6,7 @@ import json
 import math
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -185,3 +186,28 @@ def test_real_responses_summarise_as_a_plain_count_does(shared_data):
         assert (entry["pass1"], entry["tokens"], max(entry["pass_at_k"].values())) == pytest.approx(expected[name])
     assert summary["average"]["pass1"] == pytest.approx(sum(values[0] for values in expected.values()) / 4)
     assert expected["r1_qwen1.5b_aime25.jsonl.gz"][:2] == pytest.approx((100 * 7 / 30, 15585), abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("declared", "tokens", "correlation"),
+    [
+        # Ranks 1, 2.5, 2.5, 4 against 1, 2, 3, 4.
+        ([5, 7, 7, 10**400, None], [1, 2, 3, 900, 0], 4.5 / math.sqrt(4.5 * 5)),
+        ([3, 2, 1], [10, 20, 400], -1),
+        ([5, 5, None], [1, 2, 3], None),
+        ([None, None], [1, 2], None),
+    ],
+)
+def test_declared_budgets_are_correlated_with_lengths_by_rank(declared, tokens, correlation):
+    pairs = enumerate(zip(declared, tokens, strict=True))
+    summary = summarize(scored("a", at, 0, True, length, declared=budget) for at, (budget, length) in pairs)
+    assert summary["average"]["declared_correlation"] == pytest.approx(correlation)
+    assert ("rank corr." in format_summary(summary)) == (correlation is not None)
+
+
+def test_channels_are_averaged_like_accuracy_and_only_where_they_exist():
+    rewards = [("a", 0, 0, 3), ("a", 0, 1, 1), ("a", 1, 0, 0), ("b", 0, 0, -3)]
+    responses = [replace(scored(*key, True), channels={"call": reward}) for *key, reward in rewards]
+    summary = summarize([*responses, scored("c", 0, 0, True)])
+    assert [entry.get("channels") for entry in summary["benchmarks"].values()] == [{"call": 1}, {"call": -3}, None]
+    assert format_summary(summary).splitlines()[4].split()[-1] == "-1.000"

@@ -22,11 +22,31 @@ TABLES = {
 }
 """The benchmarks of each table of results."""
 METHODS = {"base": "Base", "acc_only": "Acc-Only", "lapo_d": "LAPO-D", "lapo_i": "LAPO-I"}
+"""The methods whose rows in the paper a run can stand for. Its HAPO, L1 and ThinkPrune rows are not our training."""
+_TITLES = METHODS | {
+    "grpo": "GRPO",
+    "gdpo": "GDPO",
+    "dara_sym": "DARA-Sym",
+    "dara_asym": "DARA-Asym",
+    "dvao": "DVAO",
+    "gr3": "GR3",
+    "l1_exact": "L1-Exact",
+    "l1_max": "L1-Max",
+    "thinkprune": "ThinkPrune",
+    "hapo": "HAPO",
+    "additive": "Additive",
+}
+EXTENSION = "our extension"
 GUIDANCE = {"exact": "Exact", "range": "Range", "outside": "Outside", "implicit": "Implicit"}
 STATISTICS = {"median": "Median", "mean": "Mean", "min": "Minimum"}
 COMBINED = "combined"
 MIXES = {("deepscaler", "math_train"): COMBINED, ("deepscaler",): "DeepScaleR only", ("math_train",): "MATH only"}
 _INJECTIONS = {500: "Short", 3500: "Long"}
+
+
+def method_title(name: str) -> str:
+    """A user's method goes by its file's name."""
+    return Path(name).name if name.endswith(".py") else _TITLES.get(name, name)
 
 
 @dataclass(frozen=True)
@@ -38,10 +58,11 @@ class Variant:
     statistic: str = "median"
     data: str = COMBINED
     injected: int | None = None
+    self_declare: bool = False
 
     def label(self, table: int) -> str:
         """Names what `table` varies, and whatever else is not the main experiment's."""
-        parts = []
+        parts = [f"self-declared ({EXTENSION})"] if self.self_declare else []
         if self.method == "lapo_i" and (table == 2 or self.guidance != "exact"):
             parts.append(GUIDANCE.get(self.guidance, self.guidance))
         if self.method == "lapo_i" and (table == 3 or self.statistic != "median"):
@@ -50,7 +71,7 @@ class Variant:
             parts.append(self.data)
         if self.injected:
             parts.append(f"{_INJECTIONS.get(self.injected, 'injected')} {self.injected}")
-        return ", ".join([METHODS.get(self.method, self.method), *parts])
+        return ", ".join([method_title(self.method), *parts])
 
 
 @dataclass(frozen=True)
@@ -72,9 +93,14 @@ class PaperTable:
         return next((row for row in self.rows if (row.base_model, row.variant) == (base_model, variant)), None)
 
 
+def reported(paper: str) -> dict[str, Any]:
+    """All that the authors of `lapo`, `dara` or `gr3` report."""
+    return json.loads(Path(__file__).with_name("paper_tables.json").read_text())[paper]
+
+
 @cache
 def paper_table(number: int) -> PaperTable:
-    table = json.loads(Path(__file__).with_name("paper_tables.json").read_text())["lapo"][f"table{number}"]
+    table = reported("lapo")[f"table{number}"]
     benchmarks = TABLES[number]
     rows = []
     for row in table["rows"]:

@@ -5,10 +5,11 @@ An interval has one of two scopes:
 decoding   covers what endless sampling of these very problems would give. It is the error of a benchmark score.
 problems   covers what endless sampling of endless problems like these would give. A claim about a model needs it.
 
-Neither covers the luck of a training run.
+Neither covers the luck of a training run. `over_seeds` does, from several runs.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -64,6 +65,11 @@ def difference(after: Samples, before: Samples, scope: Scope = "problems") -> Es
     return noise if scope == "decoding" else replace(_at_least(gaps, noise), grain=noise.grain)
 
 
+def over_seeds(values: Sequence[float]) -> Estimate:
+    """The mean of one figure from each training run."""
+    return _across_problems(np.array(values, dtype=float))
+
+
 def average(estimates: Sequence[Estimate]) -> Estimate:
     """Of independent benchmarks, with equal weights."""
     return _combine(estimates, [1 / len(estimates)] * len(estimates))
@@ -114,6 +120,22 @@ def pass_at_k(correct: Samples, k: int) -> float:
     """The unbiased estimate of the chance that one of k responses is right (Chen et al., arXiv 2107.03374)."""
     misses = [math.comb(len(values) - int(values.sum()), k) / math.comb(len(values), k) for values in correct]
     return 1 - float(np.mean(misses))
+
+
+def rank_correlation(first: Sequence[int], second: Sequence[int]) -> float | None:
+    """Spearman's, with average ranks for ties. None unless both sides vary."""
+    if min(len(set(first)), len(set(second))) < 2:
+        return None
+    return float(np.corrcoef(_ranks(first), _ranks(second))[0, 1])
+
+
+def _ranks(values: Sequence[int]) -> list[float]:
+    """Without NumPy, whose integers cannot hold every budget that a model may declare."""
+    ranks, below = {}, 0
+    for value, count in sorted(Counter(values).items()):
+        ranks[value] = below + (count + 1) / 2
+        below += count
+    return [ranks[value] for value in values]
 
 
 def _moments(samples: Samples) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]:

@@ -1,7 +1,8 @@
 """An evaluation's summary: each benchmark's figures with their intervals, and their average."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     truncated: bool | None
     timed_out: bool
     declared: int | None
+    channels: Mapping[str, float] | None = None
 
 
 Problems = Mapping[str, Sequence[Outcome]]
@@ -35,7 +37,9 @@ def tally(responses: Iterable[Scored]) -> dict[str, Problems]:
     """By benchmark. Everything is sorted, so that the order of arrival changes no figure."""
     found: dict[str, dict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
     for scored in responses:
-        found[scored.benchmark][scored.id].append(Outcome(*(getattr(scored, name) for name in Outcome._fields)))
+        found[scored.benchmark][scored.id].append(
+            Outcome._make(getattr(scored, name, None) for name in Outcome._fields)
+        )
     if not found:
         raise InputError("there are no responses to score. Give at least one.")
     return {
@@ -50,6 +54,35 @@ def samples_of(problems: Problems, field: str) -> Samples:
 
 def estimate_of(benchmarks: Iterable[Problems], field: str, scope: Scope = "decoding") -> Estimate:
     return statistics.average([statistics.estimate(samples_of(problems, field), scope) for problems in benchmarks])
+
+
+def outcomes_in(benchmarks: Iterable[Problems]) -> Iterator[Outcome]:
+    return (outcome for problems in benchmarks for group in problems.values() for outcome in group)
+
+
+def mean_of(benchmarks: Iterable[Problems], value: Callable[[Outcome], float | None]) -> float | None:
+    """Problems weigh the same within a benchmark, and benchmarks the same. Responses without a value are left out."""
+    return _known_mean(_known_mean(_known_mean(map(value, group)) for group in one.values()) for one in benchmarks)
+
+
+def _known_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def channel_means(benchmarks: Sequence[Problems]) -> dict[str, float]:
+    def mean(name: str) -> float:
+        return _rounded(mean_of(benchmarks, lambda outcome: (outcome.channels or {}).get(name)))
+
+    names = {name for outcome in outcomes_in(benchmarks) for name in outcome.channels or ()}
+    return {name: mean(name) for name in sorted(names)}
+
+
+def declared_correlation(benchmarks: Iterable[Problems]) -> float | None:
+    """Of budget and length, over all responses that declare a budget."""
+    pairs = [(one.declared, one.tokens) for one in outcomes_in(benchmarks) if one.declared is not None]
+    correlation = statistics.rank_correlation([budget for budget, _ in pairs], [tokens for _, tokens in pairs])
+    return None if correlation is None else _rounded(correlation)
 
 
 def summarize(responses: Iterable[Scored]) -> dict[str, Any]:
@@ -69,6 +102,7 @@ def figures(benchmarks: Sequence[Problems]) -> dict[str, Any]:
     accuracy = {key: estimate_of(benchmarks, "correct", scope) for key, scope in _INTERVALS.items()}
     length = {key: estimate_of(benchmarks, "tokens", scope) for key, scope in _INTERVALS.items()}
     distances = [abs(one.tokens - one.declared) for group in groups for one in group if one.declared is not None]
+    channels = channel_means(benchmarks)
     return {
         "pass1": _rounded(100 * accuracy["interval"].value),
         **{f"pass1_{key}": _listed(statistics.rate_interval(value), 100) for key, value in accuracy.items()},
@@ -78,6 +112,8 @@ def figures(benchmarks: Sequence[Problems]) -> dict[str, Any]:
         **{key: value for field in _RATES for key, value in _rate(benchmarks, field).items()},
         # Whole numbers to the end: a model can declare a budget too large for a float.
         "declared_distance": min(sorted(distances)[len(distances) // 2], 2**53) if distances else None,
+        "declared_correlation": declared_correlation(benchmarks),
+        **({"channels": channels} if channels else {}),
         "problems": len(groups),
         "samples": sum(map(len, groups)),
     }
@@ -110,8 +146,11 @@ def _listed(interval: Interval | None, scale: float) -> list[float] | None:
 
 def format_summary(summary: Mapping[str, Any]) -> str:
     header = ["benchmark", "problems", "samples", "pass@1", "95%", "pass@k", "tokens", "95%"]
-    rows = [[*header, "truncated", "timed out", "declared"]]
-    for name, entry in [*summary["benchmarks"].items(), (AVERAGE, summary[AVERAGE])]:
+    entries = [*summary["benchmarks"].items(), (AVERAGE, summary[AVERAGE])]
+    correlated = any(entry.get("declared_correlation") is not None for _, entry in entries)
+    channels = list(summary[AVERAGE].get("channels", ()))
+    rows = [[*header, "truncated", "timed out", "declared", *(["rank corr."] if correlated else []), *channels]]
+    for name, entry in entries:
         k, best = list(entry["pass_at_k"].items())[-1]
         rows.append(
             [
@@ -124,9 +163,18 @@ def format_summary(summary: Mapping[str, Any]) -> str:
                 f"{entry['tokens']:,.0f}",
                 format_interval(entry["tokens_interval"], ",.0f"),
                 *(format_rate(entry[field]) for field in _RATES),
+                *([format_number(entry["declared_correlation"], ".2f")] if correlated else []),
+                *(format_number(entry.get("channels", {}).get(channel), ".3f") for channel in channels),
             ]
         )
-    return f"{format_rows(rows)}\nIntervals cover decoding noise on these problems. Declared: states its own budget."
+    notes = ["Intervals cover decoding noise on these problems. Declared: states its own budget."]
+    notes += ["Rank corr.: of that budget and the length."] if correlated else []
+    notes += [f"Mean rewards: {', '.join(channels)}."] if channels else []
+    return f"{format_rows(rows)}\n{' '.join(notes)}"
+
+
+def format_number(value: float | None, spec: str) -> str:
+    return "-" if value is None else f"{value:{spec}}"
 
 
 def format_interval(interval: Sequence[float] | None, spec: str) -> str:

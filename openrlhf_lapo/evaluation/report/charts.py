@@ -69,6 +69,11 @@ def say(axes: Axes, message: str) -> None:
     axes.text(0.5, 0.5, message, ha="center", va="center", color=GREY, transform=axes.transAxes)
 
 
+def cross(axes: Axes, x: float, y: float, across: Sequence[float] | None, up: Sequence[float] | None, ink: str) -> None:
+    """A point's two intervals."""
+    axes.plot([x, x], up or [y, y], across or [x, x], [y, y], color=ink, linewidth=1.2)
+
+
 def label_points(axes: Axes, points: Sequence[tuple[float, float, str, str]]) -> None:
     """Puts each (x, y, text, colour) where it covers the least of the other labels and points."""
     axes.figure.draw_without_rendering()  # type: ignore[union-attr]

@@ -10,7 +10,9 @@ from itertools import accumulate
 from typing import Any
 
 from openrlhf_lapo.evaluation.paper import SOURCE
+from openrlhf_lapo.evaluation.report.claims import Claim
 from openrlhf_lapo.evaluation.report.comparison import METRICS, Comparison, Row
+from openrlhf_lapo.evaluation.report.study import Study
 from openrlhf_lapo.evaluation.report.tables import Line, Table
 from openrlhf_lapo.evaluation.report.text import latex, markdown, one_line, spreadsheet
 from openrlhf_lapo.evaluation.report.verdict import Verdict
@@ -119,15 +121,67 @@ def as_csv(comparison: Comparison) -> str:
             record = {"method": row.label, "base_model": row.run.model["base_model"], "benchmark": column}
             for key, value in _entry(row, column).items():
                 if key.endswith("_interval"):
-                    record |= zip((f"{key}_low", f"{key}_high"), value or (None, None), strict=True)
+                    record |= _ends(key, value)
+                elif key == "channels":
+                    record |= {f"channel/{name}": mean for name, mean in value.items()}
                 elif key != "pass_at_k":
                     record[key] = value
             protocol = row.run.record["protocol"]
             record |= {key: protocol[key] for key in ("prompt_template", "inject_tokens")}
             record["does_not_compare"] = "" if column in row.compared else "; ".join(row.obstacles)
-            records.append(record)
+            records.append(record | {"own_prompt": row.run.own_prompt})
+    return _csv(records)
+
+
+def study_as_json(study: Study, claims: Sequence[Claim], verdict: Verdict) -> str:
+    rows = [
+        {
+            "label": result.label,
+            "entry": result.entry and asdict(result.entry),
+            "own_prompt": result.runs[0].own_prompt,
+            "figures": {
+                column: {key: asdict(spread) for key, spread in figures.items()}
+                for column, figures in result.figures.items()
+            },
+            "steps": result.steps and asdict(result.steps),
+            "steps_to_compliance": result.compliance and asdict(result.compliance),
+        }
+        for result in study.results
+    ]
+    plan = {key: getattr(study.plan, key) for key in ("recipe", "length_limit", "compliance")}
+    evaluation = {key: study.base.runs[0].record[key] for key in ("protocol", "benchmarks")}
+    report = {"version": VERSION, **plan, "seeds": study.seeds, **evaluation, "verdict": asdict(verdict), "rows": rows}
+    tested = [asdict(claim) | {"verdict": claim.verdict} for claim in claims]
+    return json.dumps(report | {"claims": tested}, indent=1) + "\n"
+
+
+def study_as_csv(study: Study) -> str:
+    """One line for each row and benchmark, with means over seeds."""
+    records = []
+    for result in study.results:
+        compliance = result.compliance
+        training = {
+            "steps": result.steps and result.steps.mean,
+            "compliant_seeds": compliance and compliance.reached,
+            "steps_to_compliance": compliance and compliance.steps.mean,
+            **_ends("steps_to_compliance_interval", compliance.steps.interval if compliance else None),
+        }
+        for column, figures in result.figures.items():
+            record: dict[str, Any] = {"method": result.label, "benchmark": column, "seeds": len(result.trainings)}
+            for key, spread in figures.items():
+                record |= {key: spread.mean, **_ends(f"{key}_interval", spread.interval)}
+            records.append(record | training | {"own_prompt": result.runs[0].own_prompt})
+    return _csv(records)
+
+
+def _ends(key: str, interval: Sequence[float] | None) -> dict[str, float | None]:
+    return dict(zip((f"{key}_low", f"{key}_high"), interval or (None, None), strict=True))
+
+
+def _csv(records: Sequence[dict[str, Any]]) -> str:
+    header = list(dict.fromkeys(key for record in records for key in record))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for values in [*map(list, records[:1]), *(list(record.values()) for record in records)]:
+    for values in [header, *(map(record.get, header) for record in records)]:
         writer.writerow(spreadsheet(one_line(value)) if isinstance(value, str) else value for value in values)
     return text.getvalue()

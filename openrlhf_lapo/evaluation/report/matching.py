@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from openrlhf_lapo.evaluation.paper import COMBINED, MIXES, PaperTable, Variant, paper_base_model
+from openrlhf_lapo.evaluation.paper import COMBINED, EXTENSION, METHODS, MIXES, PaperTable, Variant, paper_base_model
 from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
-from openrlhf_lapo.evaluation.report.runs import Run, Training
+from openrlhf_lapo.evaluation.report.runs import CHANNEL_SETTING, Run, Training
 from openrlhf_lapo.evaluation.report.text import column_title
 from openrlhf_lapo.problems.mix import DEEPSCALER_COUNT, MATH_COUNT
 from openrlhf_lapo.recipes import load_settings
@@ -17,7 +17,15 @@ from openrlhf_lapo.schema import flatten
 _RECIPES = {"acc_only": "acc_only", "lapo_d": "lapo_stage1", "lapo_i": "lapo_stage2"}
 _MIX = {"deepscaler": DEEPSCALER_COUNT, "math_train": MATH_COUNT}
 # Guidance and statistic choose the paper's row; the others leave the experiment what it is.
-_SAME_EXPERIMENT = (*FREE_SETTINGS, "method.guidance", "method.statistic", "train.seed", "ds.zero_stage")
+_SAME_EXPERIMENT: tuple[str, ...] = (
+    *FREE_SETTINGS,
+    "method.guidance",
+    "method.statistic",
+    "train.seed",
+    "ds.zero_stage",
+)
+# Without a length channel, these change only what is logged.
+_SAME_EXPERIMENT += ("reward.length_limit", "reward.compliance")
 _MOST_NAMED = 4
 
 
@@ -33,6 +41,7 @@ def variant_of(run: Run, table: int) -> Variant:
         settings.get("method.statistic", "median"),
         data,
         run.record["protocol"]["inject_tokens"],
+        bool(training and training.self_declares),
     )
 
 
@@ -49,6 +58,10 @@ def obstacles(run: Run, table: PaperTable) -> list[str]:
     reasons = []
     if base_model is None:
         reasons.append(f"the base model ({base_name(run)}) is not one of the paper's")
+    elif variant.self_declare:
+        reasons.append(f"training the model to declare its budget is {EXTENSION}, which the paper does not have")
+    elif variant.method not in METHODS:
+        reasons.append("the paper has no row for this method as it is trained here")
     elif table.find(base_model, variant) is None:
         reasons.append(f"the paper's Table {table.number} has no such row for {base_model}")
     if not run.outcomes.keys() & set(table.benchmarks):
@@ -83,6 +96,8 @@ def _training_obstacles(training: Training) -> Iterator[str]:
     if training.method not in _RECIPES:
         return
     recipe = flatten(load_settings(_RECIPES[training.method]).model_dump(mode="json"))
+    # A further channel is a key of its own. Other keys that only one side has come from another version.
+    recipe = {key: None for key in training.settings if key.startswith(CHANNEL_SETTING)} | recipe
     if changes := _changes(training.settings, recipe, _SAME_EXPERIMENT):
         yield f"training departed from the recipe ({changes})"
     if not _is_full_mix(training):

@@ -5,8 +5,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from openrlhf_lapo.evaluation.report import charts, score_plots, training_plots
+from openrlhf_lapo.evaluation.report import charts, score_plots, study_plots, training_plots
 from openrlhf_lapo.evaluation.report.comparison import Comparison
+from openrlhf_lapo.evaluation.report.runs import Run
+from openrlhf_lapo.evaluation.report.study import Study
 from openrlhf_lapo.evaluation.report.tables import Table
 from openrlhf_lapo.evaluation.report.text import column_title, printable
 from openrlhf_lapo.evaluation.report.verdict import Verdict
@@ -20,11 +22,29 @@ _PLOTS = (
     training_plots.budget_movement,
     training_plots.declared_against_actual,
 )
+_STUDY_PLOTS = (study_plots.accuracy_against_tokens, study_plots.training_curves, study_plots.channel_curves)
+Models = Sequence[tuple[str, Run]]
+"""Each with its label."""
 
 
 def as_html(comparison: Comparison, tables: Sequence[Table], verdict: Verdict) -> str:
     with charts.style():
         plots = [draw(comparison) for draw in _PLOTS]
+    models = [(row.label, row.run) for row in comparison.rows]
+    return _page(f"Table {comparison.table.number}", tables, verdict, plots, models)
+
+
+def study_as_html(study: Study, tables: Sequence[Table], verdict: Verdict) -> str:
+    with charts.style():
+        plots = [draw(study) for draw in _STUDY_PLOTS]
+    models = [
+        (f"{result.label}, seed {study.seeds[0]}" if result.entry else result.label, result.runs[0])
+        for result in study.results
+    ]
+    return _page("methods compared", tables, verdict, plots, models)
+
+
+def _page(title: str, tables: Sequence[Table], verdict: Verdict, plots: Sequence[charts.Plot], models: Models) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -33,25 +53,25 @@ def as_html(comparison: Comparison, tables: Sequence[Table], verdict: Verdict) -
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html.j2").render(
-        comparison=comparison, tables=tables, verdict=verdict, plots=plots, examples=list(_examples(comparison))
+        title=title, tables=tables, verdict=verdict, plots=plots, examples=list(_examples(models))
     )
     return printable(page)
 
 
-def _examples(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    for name, key in dict.fromkeys(key for row in comparison.rows for key in row.run.examples):
-        rows = [(at, row) for at, row in enumerate(comparison.rows) if (name, key) in row.run.examples]
+def _examples(models: Models) -> Iterator[dict[str, Any]]:
+    for name, key in dict.fromkeys(key for _, run in models for key in run.examples):
+        rows = [(at, label, run) for at, (label, run) in enumerate(models) if (name, key) in run.examples]
         answers = [
             {
-                "label": row.label,
+                "label": label,
                 "colour": charts.colour(at),
-                "scored": row.run.examples[name, key],
-                "parts": _abridged(row.run.examples[name, key].response),
-                "group": row.run.outcomes[name][key],
+                "scored": run.examples[name, key],
+                "parts": _abridged(run.examples[name, key].response),
+                "group": run.outcomes[name][key],
             }
-            for at, row in rows
+            for at, label, run in rows
         ]
-        yield {"benchmark": column_title(name), "item": rows[0][1].run.items[name][key], "answers": answers}
+        yield {"benchmark": column_title(name), "item": rows[0][2].items[name][key], "answers": answers}
 
 
 def _abridged(text: str) -> tuple[str, int, str]:

@@ -8,15 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.evaluation.report.text import one_line
 from openrlhf_lapo.evaluation.results import EvalFolder, Scored
 from openrlhf_lapo.evaluation.summary import AVERAGE, Problems, tally
 from openrlhf_lapo.files import read_json_lines, read_versioned
 from openrlhf_lapo.methods.records import BUDGETS_FILE, BudgetTable
 from openrlhf_lapo.problems.benchmarks import Item
+from openrlhf_lapo.problems.prompts import LengthRequest
 from openrlhf_lapo.run_folder import VERSION, RunFolder
 from openrlhf_lapo.schema import flatten
 
+CHANNEL_SETTING = "reward.channels."
 _EXAMPLES = 8
+_PLACES = {
+    "question": "in the question",
+    "system": "in the system prompt",
+    "think": "in the think block",
+    "before_think": "before the think block",
+}
 Key = tuple[str, str]
 """A benchmark and a problem's id."""
 
@@ -39,6 +48,10 @@ class Training:
     @property
     def start(self) -> str:
         return self.settings["actor.model_name_or_path"]
+
+    @property
+    def self_declares(self) -> bool:
+        return bool(self.settings.get("method.self_declare"))
 
     @property
     def earlier_steps(self) -> int:
@@ -78,6 +91,14 @@ class Run:
     @property
     def model(self) -> dict[str, Any]:
         return self.record["model"]
+
+    @property
+    def own_prompt(self) -> str | None:
+        """The sentence that an L1 or ThinkPrune model is evaluated with, and where it stands."""
+        if not (prompt := self.model.get("prompt")):
+            return None
+        sentence = LengthRequest(**prompt).declaration()
+        return one_line(f'"{sentence.text}" {_PLACES[sentence.place]}')
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:

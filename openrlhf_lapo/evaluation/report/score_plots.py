@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from openrlhf_lapo.evaluation.report.charts import GREY, Plot, colour, finish, label_points, panels
+from openrlhf_lapo.evaluation.report.charts import GREY, Plot, colour, cross, finish, label_points, panels
 from openrlhf_lapo.evaluation.report.comparison import METRICS, Comparison, Row
 from openrlhf_lapo.evaluation.report.runs import Key, shared_problems
 from openrlhf_lapo.evaluation.report.text import column_title
@@ -31,7 +31,7 @@ def accuracy_against_tokens(comparison: Comparison) -> Plot:
     for row, ink in _scored(comparison):
         entry = row.figures[column]
         x, y = entry["tokens"], entry["pass1"]
-        ours.plot([x, x], entry["pass1_interval"], entry["tokens_interval"] or [x, x], [y, y], color=ink, linewidth=1.2)
+        cross(ours, x, y, entry["tokens_interval"], entry["pass1_interval"], ink)
         aside = " (does not compare)" if together and column not in row.compared else ""
         ours.plot(x, y, "o", color=ink, markersize=7, label=row.label + aside)
         # Among the paper's points, ours are told by their colour.

@@ -8,7 +8,7 @@ from openrlhf_lapo.evaluation.paper import SOURCE
 from openrlhf_lapo.evaluation.report.comparison import METRICS, PASS1, TOKENS, Comparison, Difference, Metric, Row
 from openrlhf_lapo.evaluation.report.matching import base_name
 from openrlhf_lapo.evaluation.report.text import column_title, one_line
-from openrlhf_lapo.evaluation.summary import AVERAGE, format_interval, format_rate
+from openrlhf_lapo.evaluation.summary import AVERAGE, format_interval, format_number, format_rate
 
 _ABSENT = "-"
 
@@ -40,6 +40,10 @@ class Table:
     """Left out of the terminal, and folded on the page."""
 
 
+def plain_line(*texts: str) -> Line:
+    return Line("plain", [Cell(text) for text in texts])
+
+
 def lay_out(comparison: Comparison) -> list[Table]:
     headline = [found for found in comparison.differences if found.column == comparison.headline]
     others = [found for found in comparison.differences if found.column != comparison.headline]
@@ -47,6 +51,7 @@ def lay_out(comparison: Comparison) -> list[Table]:
         _scores(comparison),
         _differences("Paired differences", headline, detail=False),
         _differences("Paired differences by benchmark", others, detail=bool(headline)),
+        _channels(comparison.rows),
         _protocols(comparison.rows),
         _samples(comparison.rows),
         _paper(comparison),
@@ -54,7 +59,7 @@ def lay_out(comparison: Comparison) -> list[Table]:
     return [table for table in tables if table.lines]
 
 
-def _score_table(title: str, note: str, columns: Sequence[str], lines: list[Line], *, detail: bool = False) -> Table:
+def score_table(title: str, note: str, columns: Sequence[str], lines: list[Line], *, detail: bool = False) -> Table:
     header = ["Method", *(metric.title for _ in columns for metric in METRICS)]
     groups = [("", 1), *((column_title(column), len(METRICS)) for column in columns)]
     return Table(title, note, header, lines, groups, detail=detail)
@@ -78,7 +83,7 @@ def _scores(comparison: Comparison) -> Table:
             " one without a sign does not compare."
         )
     title = f"Our results, in the layout of Table {comparison.table.number}"
-    return _score_table(title, note, comparison.columns, lines)
+    return score_table(title, note, comparison.columns, lines)
 
 
 def _our_cells(row: Row, column: str, metric: Metric) -> tuple[Cell, Cell]:
@@ -130,20 +135,21 @@ def _protocols(rows: Sequence[Row]) -> Table:
         injected = protocol["inject_tokens"]
         prompt = one_line(protocol["prompt_template"])
         prompt = prompt if len(prompt) <= 60 else f"{prompt[:57]}..."
+        budgets = [*([f"budget {injected}"] if injected else []), *filter(None, [row.run.own_prompt])]
         cells = [
             row.label,
             one_line(base_name(row.run)),
-            f"{prompt}, budget {injected}" if injected else f"{prompt}, no budget",
+            ", ".join([prompt, *(budgets or ["no budget"])]),
             ", ".join(str(entry["samples_per_problem"]) for entry in row.run.record["benchmarks"].values()),
             *(str(protocol[key]) for key in ("temperature", "top_p", "max_new_tokens")),
         ]
         last = row.figures.get(AVERAGE) or next(iter(row.figures.values()), {})
         cells += [format_rate(last.get(key)) for key in ("truncated", "declared")]
-        lines.append(Line("plain", [Cell(text) for text in cells]))
+        lines.append(plain_line(*cells))
     header = ["Method", "Base model", "Prompt", "Samples", "Temp.", "Top-p", "Cap", "Truncated", "Declared"]
     note = (
         "Samples are for each problem, by benchmark. Declared is the share of responses that state a budget of their "
-        "own: training puts that sentence in the prompt, where it gets no gradient."
+        "own: as published, LAPO puts that sentence in the prompt, where it gets no gradient."
     )
     return Table("How each model was evaluated", note, header, lines, left=3)
 
@@ -156,12 +162,25 @@ def _samples(rows: Sequence[Row]) -> Table:
             distance = entry["declared_distance"]
             cells = [row.label, column_title(column), str(entry["problems"]), str(entry["samples"]), f"{best:.1f} @{k}"]
             cells += [format_rate(entry[key]) for key in ("truncated", "timed_out", "declared")]
-            lines.append(
-                Line("plain", [Cell(text) for text in (*cells, _ABSENT if distance is None else str(distance))])
-            )
+            cells += [format_number(distance, "d"), format_number(entry["declared_correlation"], ".2f")]
+            lines.append(plain_line(*cells))
     header = ["Method", "On", "Problems", "Responses", "Pass@k", "Truncated", "Timed out", "Declared", "Off by"]
-    note = "Timed out counts the grader. Off by is the median gap, in tokens, between a response and its own budget."
-    return Table("Responses by benchmark", note, header, lines, left=2, detail=True)
+    note = (
+        "Timed out counts the grader. Off by is the median gap, in tokens, between a response and its own budget, "
+        "and Rank corr. is Spearman's correlation of the two."
+    )
+    return Table("Responses by benchmark", note, [*header, "Rank corr."], lines, left=2, detail=True)
+
+
+def _channels(rows: Sequence[Row]) -> Table:
+    found = [(row, column, entry.get("channels", {})) for row in rows for column, entry in row.figures.items()]
+    names = sorted({name for *_, means in found for name in means})
+    lines = [
+        plain_line(row.label, column_title(column), *(format_number(means.get(name), ".3f") for name in names))
+        for row, column, means in found
+        if means
+    ]
+    return Table("Rewards", "The mean of each reward channel.", ["Method", "On", *map(one_line, names)], lines, left=2)
 
 
 def _paper(comparison: Comparison) -> Table:
@@ -174,6 +193,6 @@ def _paper(comparison: Comparison) -> Table:
         lines.append(Line("plain", [Cell(label), *values]))
     note = f"The authors' figures for {' and '.join(models)} ({SOURCE}). None was measured here."
     # Table 1 is long, and its rows that matter are beside ours already.
-    return _score_table(
+    return score_table(
         f"The paper's Table {table.number}: {table.title}", note, columns, lines, detail=table.number == 1
     )

@@ -10,6 +10,7 @@ _LATEX = str.maketrans(
     | {char: f"{{{char}}}" for char in "[]*`"}
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "≈": r"$\approx$", "≠": r"$\neq$", "–": "--", "Δ": r"$\Delta$"}
+    | {"±": r"$\pm$", "≥": r"$\geq$", "×": r"$\times$"}
 )
 _BENCHMARKS = {
     "math500": "MATH-500",

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
-from openrlhf_lapo.evaluation.paper import METHODS
+from openrlhf_lapo.evaluation.paper import method_title
 from openrlhf_lapo.evaluation.report.charts import GREY, Plot, colour, finish, panels, say
 from openrlhf_lapo.evaluation.report.comparison import Comparison
 from openrlhf_lapo.evaluation.report.runs import Training
 from openrlhf_lapo.evaluation.report.text import one_line
+from openrlhf_lapo.evaluation.summary import outcomes_in
 
 _MOST_POINTS = 600
+# L1 and HAPO keep lengths in the same table, but those are not LAPO's budgets.
+_WITH_BUDGETS = ("lapo_d", "lapo_i")
 _CURVES = {
     "accuracy": ("Training accuracy (%)", 100),
     "length/mean": ("Training length (tokens)", 1),
@@ -37,9 +40,15 @@ def _stages(comparison: Comparison) -> list[_Stage]:
             stages.setdefault(training, _Stage(training, row.label, colour(at)))
     for parent in [training.parent for training in stages]:
         if parent and parent.metrics:
-            label = one_line(f"{METHODS.get(parent.method, parent.method)} ({parent.path.name})")
+            label = one_line(f"{method_title(parent.method)} ({parent.path.name})")
             stages.setdefault(parent, _Stage(parent, label, GREY))
     return list(stages.values())
+
+
+def moving_average(values: np.ndarray) -> np.ndarray:
+    """Over about a tenth of the steps."""
+    window = np.ones(2 * (len(values) // 20) + 1)
+    return np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
 
 
 def _draw_curve(axes: Axes, stages: Sequence[_Stage], key: str, scale: float = 1) -> None:
@@ -53,10 +62,8 @@ def _draw_curve(axes: Axes, stages: Sequence[_Stage], key: str, scale: float = 1
         elif key.startswith("budget/"):
             axes.plot(steps, values, color=stage.ink, label=stage.label)
         else:
-            window = np.ones(2 * (len(values) // 20) + 1)
-            smooth = np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
             axes.plot(steps, values, color=stage.ink, alpha=0.25, linewidth=0.8)
-            axes.plot(steps, smooth, color=stage.ink, label=stage.label)
+            axes.plot(steps, moving_average(values), color=stage.ink, label=stage.label)
     for boundary in {stage.training.earlier_steps for stage in stages} - {0}:
         axes.axvline(boundary + 0.5, color=GREY, linestyle=":", linewidth=1)
     axes.set_xlabel("Rollout step")
@@ -74,6 +81,8 @@ def training_curves(comparison: Comparison) -> Plot:
     for panel, key in zip(axes, keys, strict=False):
         panel.set_title(_CURVES[key][0])
         _draw_curve(panel, stages, key, _CURVES[key][1])
+    for panel in axes[len(keys) :]:
+        panel.set_axis_off()
     caption = (
         "Stage 2 continues from stage 1 at the dotted line. Training curves are under training's prompt, cap and "
         "temperature; over a pale line of single steps lies its moving average."
@@ -82,9 +91,10 @@ def training_curves(comparison: Comparison) -> Plot:
 
 
 def budget_movement(comparison: Comparison) -> Plot:
-    title, stages = "How budgets moved", _stages(comparison)
+    title = "How budgets moved"
+    stages = [stage for stage in _stages(comparison) if stage.training.method in _WITH_BUDGETS]
     if not _logged(stages, "budget/mean"):
-        return Plot(title, "None of these runs kept budgets.")
+        return Plot(title, "None of these runs kept LAPO's budgets.")
     figure, (course, ends) = panels(2, height=3.8)
     course.set(title="Mean budget of solved problems", ylabel="Tokens")
     _draw_curve(course, stages, "budget/mean")
@@ -111,7 +121,7 @@ def declared_against_actual(comparison: Comparison) -> Plot:
     title = "Declared against actual length"
     own = []
     for at, row in enumerate(comparison.rows):
-        outcomes = (one for problems in row.run.outcomes.values() for group in problems.values() for one in group)
+        outcomes = outcomes_in(row.run.outcomes.values())
         # One wild figure would flatten the plot.
         limit = 2 * row.run.record["protocol"]["max_new_tokens"]
         pairs = [(min(one.declared, limit), one.tokens) for one in outcomes if one.declared is not None]
