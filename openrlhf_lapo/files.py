@@ -12,6 +12,8 @@ from typing import Any, TextIO
 
 from openrlhf_lapo.errors import InputError
 
+MAX_LINE_CHARS = 64_000_000
+
 
 class WrittenNumber(str):
     """A JSON number as its text, so that 1.50 stays "1.50"."""
@@ -20,8 +22,19 @@ class WrittenNumber(str):
 
 
 def json_decoder(numbers_as_text: bool) -> json.JSONDecoder:
-    number = WrittenNumber if numbers_as_text else None
-    return json.JSONDecoder(parse_int=number, parse_float=number)
+    """`numbers_as_text` is for users' files, in which a key with two values is refused too."""
+    if not numbers_as_text:
+        return json.JSONDecoder()
+    return json.JSONDecoder(parse_int=WrittenNumber, parse_float=WrittenNumber, object_pairs_hook=_unambiguous)
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value != fields[key]:
+                raise ValueError(f"an object has two values for {key!r}")
+    return fields
 
 
 @contextmanager
@@ -40,21 +53,37 @@ def open_text(path: Path | str) -> Iterator[TextIO]:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
+def read_lines(path: Path | str, max_chars: int | None = None) -> Iterator[str]:
+    """Each line with its ending, and without the byte-order mark that joining files leaves at the start of some."""
+    max_chars = max_chars or MAX_LINE_CHARS
+    number = 1
+    with open_text(path) as file:
+        try:
+            while line := file.readline(max_chars + 1):
+                if len(line) > max_chars:
+                    raise InputError(f"{path}, line {number}: more than {max_chars:,} characters. Split or drop it.")
+                yield line.removeprefix("\ufeff")
+                number += 1
+        except UnicodeDecodeError as error:
+            # The decoder works a block ahead of the lines.
+            number += error.object.count(b"\n", 0, error.start)
+            raise InputError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
 def read_json_lines(path: Path | str, *, numbers_as_text: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each line's number and object. With `numbers_as_text`, each number in it is a `WrittenNumber`."""
     decoder = json_decoder(numbers_as_text)
-    with open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            if not line.strip():
-                continue
-            try:
-                value = decoder.decode(line)
-            except (ValueError, RecursionError) as error:
-                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise InputError(f"{path}, line {number}: {cause}. Write one JSON object on each line.") from None
-            if not isinstance(value, dict):
-                raise InputError(f"{path}, line {number}: not a JSON object. Write one JSON object on each line.")
-            yield number, value
+    for number, line in enumerate(read_lines(path), start=1):
+        if not line.strip():
+            continue
+        try:
+            value = decoder.decode(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise InputError(f"{path}, line {number}: {cause}. Write one JSON object on each line.") from None
+        if not isinstance(value, dict):
+            raise InputError(f"{path}, line {number}: not a JSON object. Write one JSON object on each line.")
+        yield number, value
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:

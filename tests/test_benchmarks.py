@@ -1,11 +1,12 @@
 import csv
 import json
 import logging
+from dataclasses import asdict
 
 import pytest
 
 from openrlhf_lapo.grading.pool import Grader
-from openrlhf_lapo.problems.benchmarks import load_benchmark
+from openrlhf_lapo.problems.benchmarks import Item, load_benchmark
 
 GPQA = [
     {"Question": f"Which is {n}?", "Correct Answer": f"right {n}\n", "Explanation": "-"}
@@ -68,3 +69,10 @@ def test_a_users_file_is_named_by_its_stem_and_keeps_its_levels(tmp_path):
     benchmark = load_benchmark(str(tmp_path / "my set.v2.csv"))
     assert (benchmark.name, benchmark.expected_rows) == ("my_set", None)
     assert [(item.question, item.gold, item.level) for item in benchmark.items] == [("1+1", "02", 3)]
+
+
+def test_an_items_messages_survive_json(tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Q"}]}))
+    (item,) = load_benchmark(str(tmp_path / "chats.jsonl"), answers="optional").items
+    assert item.messages == (("user", "Q"),)
+    assert Item(**json.loads(json.dumps(asdict(item)))) == item

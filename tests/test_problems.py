@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
+from openrlhf_lapo import files
+from openrlhf_lapo.cli.main import main
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.problems import limits
 from openrlhf_lapo.problems.problem import Problem, fingerprint, problem_id, write_problems
 from openrlhf_lapo.problems.reading import load_problems
 
@@ -79,15 +82,16 @@ def test_a_files_own_ids_are_not_used(write):
         ("p.json", json.dumps(ROWS, indent=2)),
         ("p.json.gz", json.dumps({"name": "mine", "data": ROWS})),
         ("p.json", lines(*ROWS)),
+        ("p.jsonl", "".join("\ufeff" + lines(row) for row in ROWS)),
     ],
-    ids=["lines", "windows", "array", "wrapped", "lines-named-json"],
+    ids=["lines", "windows", "array", "wrapped", "lines-named-json", "joined"],
 )
 def test_json_forms_give_the_same_problems(write, name, text):
     assert pairs(write(name, text)) == PAIRS
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("p.csv", ","), ("p.csv", ";"), ("p.tsv", "\t")])
-@pytest.mark.parametrize("above", ["", "\ufeff", "My questions, with answers\n\n"])
+@pytest.mark.parametrize("above", ["", "\ufeff", "My questions, with answers\n\n", "Title" + "\n" * 40])
 def test_spreadsheet_forms_give_the_same_problems(tmp_path, name, delimiter, above):
     with (tmp_path / name).open("w", encoding="utf-8", newline="\r\n") as file:
         file.write(above)
@@ -118,6 +122,7 @@ USER = {"role": "user", "content": "Q"}
     [
         {"prompt": [USER], "reward_model": {"style": "rule", "ground_truth": "7"}, "extra_info": {"answer": "8"}},
         {"input": "Q", "label": "7"},
+        {"context_messages": [USER], "label": "7"},
         {"input": [USER], "label": 7},
         {"prompt": json.dumps([USER]), "label": 7},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}], "answer": "7"},
@@ -176,6 +181,9 @@ def test_a_lost_backslash_costs_an_answer_its_row_but_a_question_only_a_warning(
         ("p.jsonl", lines({"prompt": [USER, {"role": "assistant"}, USER], "label": "1"}), "line 1: .*one user message"),
         ("p.json", '[\n{"question": "Q",}\n]', "line 2"),
         ("p.json", json.dumps({"train": ROWS, "test": ROWS}), r"several lists \(train, test\)"),
+        ("p.json", "", "has no rows"),
+        pytest.param("p.json", "[" * 100_000, "recursion", id="deep"),
+        ("p.jsonl", '{"question": "Q", "answer": 1, "answer": 2}', "line 1: .*two values for 'answer'"),
         ("p.json", '["Q"]', "item 1: not a JSON object"),
         ("p.csv", "What is 1+1?,2\n", "line 1: no header"),
         ("p.csv", 'question,answer\n"A\nB",1\nAdd 1, 2,3\n', "line 4: more cells"),
@@ -198,6 +206,101 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, source
     (tmp_path / "data").mkdir()
     with pytest.raises(InputError, match=r"does not exist. Give a file"):
         load_problems(source)
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv"])
+def test_bytes_that_are_not_utf8_are_refused_with_their_line(tmp_path, name):
+    (tmp_path / name).write_bytes(b" \n" * 9000 + "Zoë\n".encode("cp1252"))
+    with pytest.raises(InputError, match=f"{name}, line 9001: not UTF-8"):
+        pairs(tmp_path / name)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "p.jsonl").open("wb") as file:
+        file.truncate(limits.MAX_BYTES + 1)
+    with pytest.raises(InputError, match=r"p\.jsonl holds more than 2 GiB"):
+        pairs(tmp_path / "p.jsonl")
+
+
+@pytest.mark.parametrize("name", ["p.jsonl.gz", "p.json.gz", "p.csv.gz", "p.parquet"])
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [
+        ("MAX_BYTES", 20_000, "GiB, uncompressed"),
+        ("MAX_ROWS", 99, "more than 99 (rows|lines)"),
+        ("MAX_CELL_CHARS", 999, "[12]: the question has more than 999 characters"),
+    ],
+)
+def test_each_limit_holds_in_each_format(write, tmp_path, monkeypatch, name, limit, value, message):
+    import pyarrow.parquet
+
+    rows = [{"question": "Q" * 1000, "answer": "1"}] * 100
+    write("p.jsonl.gz", lines(*rows))
+    write("p.json.gz", json.dumps(rows))
+    write("p.csv.gz", "question,answer\n" + f"{'Q' * 1000},1\n" * 100)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "p.parquet")
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        pairs(tmp_path / name)
+
+
+def test_an_endless_line_is_refused(write, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE_CHARS", 100)
+    with pytest.raises(InputError, match="line 2: more than 100 characters"):
+        pairs(write("p.jsonl", lines(ROWS[0]) + "x" * 200))
+
+
+@pytest.mark.parametrize("answers", ["math", "text", "optional"])
+def test_a_label_keeps_its_json_type(write, answers):
+    text = "".join(f'{{"input": "Q{label[1]}", "label": {label}}}\n' for label in ("42", '"025"', "1.50"))
+    problems = load_problems(str(write("p.jsonl", text)), answers=answers)
+    assert [(p.answer, p.label, type(p.label)) for p in problems] == [
+        ("42", 42, int),
+        ("025", "025", str),
+        ("1.50", 1.5, float),
+    ]
+
+
+def test_text_answers_get_no_maths_clean_up(write):
+    written = [" 3 + 4\n#### 7\n", "a\times b", r"So \boxed{7}"]
+    rows = [{"question": f"Q{at}", "solution": text} for at, text in enumerate([*written, " "])]
+    rows += [{"question": "Twice", "solution": text} for text in ("025", "25")]
+    assert [answer for _, answer in pairs(write("p.jsonl", lines(*rows)), answers="text")] == written
+
+
+def test_optional_answers_may_be_anything_or_absent(write):
+    tests = {"inputs": [1, 2.5], "name": "é"}
+    rows = [
+        {"input": "A"},
+        {"input": "A", "label": tests},
+        {"input": "B", "label": ""},
+        {"input": "C", "label": [1, 2]},
+    ]
+    problems = load_problems(str(write("p.jsonl", lines(*rows))), answers="optional")
+    assert [problem.label for problem in problems] == [tests, "", [1, 2]]
+    assert [problem.answer for problem in problems] == [json.dumps(tests, ensure_ascii=False), "", "[1, 2]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("p.jsonl", lines({"prompt": "A, B"})), ("p.tsv", "Title\nPrompt\nA, B\n"), ("p.csv", "id;prompt\n1;A, B\n")],
+)
+def test_optional_answers_need_no_column_unless_one_is_named(write, name, text):
+    path = str(write(name, text))
+    assert [(p.question, p.answer, p.label) for p in load_problems(path, answers="optional")] == [("A, B", "", "")]
+    assert main(["data", "check", path, "--answers", "optional"]) == 0
+    with pytest.raises(InputError, match="no column 'tests'"):
+        load_problems(path, answers="optional", answer_key="tests")
+
+
+@pytest.mark.parametrize("answers", ["text", "optional"])
+def test_a_chat_of_several_turns_keeps_its_messages_and_must_end_with_the_user(write, answers):
+    chat = [USER, {"role": "Assistant", "content": " A\n"}, USER]
+    (problem,) = load_problems(str(write("p.jsonl", lines({"prompt": chat, "label": "7"}))), answers=answers)
+    assert problem == Problem(problem_id("Q A Q"), "Q\n\nA\n\nQ", "7")
+    assert problem.messages == (("user", "Q"), ("assistant", " A\n"), ("user", "Q"))
+    with pytest.raises(InputError, match=r"line 1: .*End it with a user message"):
+        pairs(write("p.jsonl", lines({"prompt": chat[:2], "label": "7"})), answers=answers)
 
 
 def test_a_file_has_no_test_split(write):

@@ -141,6 +141,21 @@ def test_a_saved_folder_gives_its_train_split_unless_told_otherwise():
     assert answers("saved", split="test") == ["2"]
 
 
+def test_a_folder_of_csv_files_keeps_answers_as_written():
+    for folder, answer in (("numbers", "025"), ("words", "None")):
+        Path(folder).mkdir()
+        Path(folder, "train.csv").write_text(f"question,answer\nA,{answer}\nB,1.50\n")
+        assert answers(folder) == [answer, "1.50"]
+
+
+def test_a_saved_folder_is_read_in_all_its_shards_and_refused_without_one():
+    datasets.Dataset.from_dict({"input": ["A", "B"], "label": ["025", "None"]}).save_to_disk("saved", num_shards=2)
+    assert answers("saved") == ["025", "None"]
+    next(Path("saved").glob("*.arrow")).unlink()
+    with pytest.raises(InputError, match=r"cannot load saved .*data-0000"):
+        answers("saved")
+
+
 def test_a_saved_selection_gives_only_its_rows():
     datasets.Dataset.from_dict({"input": ["A", "B"], "label": ["1", "2"]}).select([1]).save_to_disk("saved")
     assert answers("saved") == ["2"]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -25,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--timeout_s is {args.timeout_s}. Give a number above 0 and up to 3600.")
     with Grader(args.workers, args.timeout_s) as grader:
         verdicts = grader.grade(_read_pairs(args.file))
+    if not verdicts:
+        print(f"{args.file} holds no responses", file=sys.stderr)
     for verdict in verdicts:
         print(json.dumps(asdict(verdict)))
 

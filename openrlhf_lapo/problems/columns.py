@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.grading.boxes import last_box
-from openrlhf_lapo.problems import cells
+from openrlhf_lapo.problems import cells, limits
 from openrlhf_lapo.problems.problem import Answers, Messages
 
 # Earlier groups win. Columns of one group have an equal claim, so they must agree.
@@ -31,6 +31,9 @@ _OPTIONS = {"question": "input_key", "answer": "label_key"}
 _ANSWER_READERS = {"math": cells.math_answer, "text": cells.written_text, "optional": cells.any_answer}
 
 
+Rows = list[tuple[int, dict[str, Any]]]
+
+
 @dataclass(frozen=True)
 class Table:
     """The rows of a source, each with the number by which its owner would find it."""
@@ -38,7 +41,7 @@ class Table:
     source: str
     unit: str
     """What the numbers count: "line" or "row"."""
-    rows: list[tuple[int, dict[str, Any]]]
+    rows: Rows
     question_key: str | None = None
     answer_key: str | None = None
     answers: Answers = "math"
@@ -134,6 +137,8 @@ def read_column(
             choice = f", or choose with {_OPTIONS[role]}" if role in _OPTIONS else ""
             raise table.error(number, f"{both} differ, and either could be the {role}. Keep one{choice}.")
         text, value = found.popitem() if found else ("", blank)
+        if len(text) > limits.MAX_CELL_CHARS:
+            raise table.error(number, f"the {role} has more than {limits.MAX_CELL_CHARS:,} characters. Drop the row.")
         texts.append(text)
         values.append(value)
     return Column(columns[0], texts, values)

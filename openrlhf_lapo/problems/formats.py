@@ -1,24 +1,23 @@
 """Reads the rows of a JSON Lines, JSON, CSV, TSV or Parquet file, with every text value as it was written."""
 
 import csv
-import gzip
 import json
-import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.files import json_decoder, open_text, read_json_lines
-from openrlhf_lapo.problems.columns import ANSWER_COLUMNS, QUESTION_COLUMNS, Table, find_columns
+from openrlhf_lapo.files import json_decoder, read_json_lines, read_lines
+from openrlhf_lapo.problems.arrow import read_parquet
+from openrlhf_lapo.problems.columns import ANSWER_COLUMNS, QUESTION_COLUMNS, Rows, Table, find_columns
+from openrlhf_lapo.problems.limits import MAX_BYTES, check_file, check_size
 from openrlhf_lapo.problems.problem import Answers
 
 EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 30
-
-Rows = list[tuple[int, dict[str, Any]]]
 
 
 def extension(path: Path) -> str:
@@ -29,6 +28,9 @@ def extension(path: Path) -> str:
 def read_file(
     path: Path, question_key: str | None = None, answer_key: str | None = None, answers: Answers = "math"
 ) -> Table:
+    if extension(path) not in EXTENSIONS:
+        raise InputError(f"cannot tell the format of {path}. Save it as one of {', '.join(EXTENSIONS)}.")
+    check_file(path, count_lines=extension(path) not in (".json", ".parquet"))
     match extension(path):
         case ".jsonl" | ".ndjson":
             unit, rows = "line", list(read_json_lines(path, numbers_as_text=True))
@@ -36,16 +38,16 @@ def read_file(
             unit, rows = _read_json(path)
         case ".csv" | ".tsv":
             unit, rows = "line", list(_read_delimited(path, question_key, answer_key, answers))
-        case ".parquet":
-            unit, rows = "row", _read_parquet(path)
         case _:
-            raise InputError(f"cannot tell the format of {path}. Save it as one of {', '.join(EXTENSIONS)}.")
+            unit, rows = "row", read_parquet(path)
+    check_size(path, rows=len(rows))
     return Table(str(path), unit, rows, question_key, answer_key, answers)
 
 
 def _read_json(path: Path) -> tuple[str, Rows]:
-    with open_text(path) as file:
-        text = file.read()
+    text = "".join(read_lines(path, MAX_BYTES))
+    if not text.strip():
+        return "item", []
     try:
         value = json_decoder(numbers_as_text=True).decode(text)
     except json.JSONDecodeError as error:
@@ -53,6 +55,8 @@ def _read_json(path: Path) -> tuple[str, Rows]:
         if error.msg == "Extra data" and text.lstrip().startswith("{"):
             return "line", list(read_json_lines(path, numbers_as_text=True))
         raise InputError(f"{path}, line {error.lineno}: {error.msg} at column {error.colno}. Mend the JSON.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}. Mend the JSON.") from None
     if isinstance(value, dict) and not find_columns(value, None, QUESTION_COLUMNS):
         lists = [name for name, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
         if len(lists) > 1:
@@ -68,8 +72,7 @@ def _read_json(path: Path) -> tuple[str, Rows]:
 def _read_delimited(
     path: Path, question_key: str | None, answer_key: str | None, answers: Answers
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open_text(path) as file:
-        lines = file.readlines()
+    lines = list(read_lines(path))
     # The default limit of 128 KiB is less than a long worked solution.
     csv.field_size_limit(2**31 - 1)
     start, delimiter = _find_header(path, lines, question_key, answer_key, answers)
@@ -94,7 +97,9 @@ def _find_header(
 ) -> tuple[int, str]:
     """The index and delimiter of the first line that names both columns. What stands above it is a title."""
     questions_only = []
-    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
+    # Before Python 3.11, `csv` raises at a NUL.
+    filled = ((index, line.replace("\0", "")) for index, line in enumerate(lines) if line.strip(_DELIMITERS + " \r\n"))
+    for index, line in islice(filled, _MAX_TITLE_LINES):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if find_columns(cells, question_key, QUESTION_COLUMNS):
@@ -124,15 +129,3 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
         raise InputError(
             f'{path}, line {number}: broken quoting ({error}). Close each quoted cell, and write " inside it as "".'
         ) from None
-
-
-def _read_parquet(path: Path) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            rows = pyarrow.parquet.ParquetFile(file).read().to_pylist()
-    except (pyarrow.ArrowException, OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path} as Parquet ({error}). Copy or export it again.") from None
-    return list(enumerate(rows, start=1))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.problems.arrow import batch_rows, choose_split, is_saved_dataset, read_saved_dataset
 from openrlhf_lapo.problems.catalog import CATALOG, NamedSet
 from openrlhf_lapo.problems.columns import Table
 from openrlhf_lapo.problems.formats import EXTENSIONS, extension, read_file
@@ -33,7 +34,9 @@ def read_source(
         if config or split not in (None, "train"):
             raise InputError(f"{source} is one file, which has no splits or configs. Leave them out.")
         return read_file(path, question_key, answer_key, answers)
-    if source and path.is_dir():
+    if source and is_saved_dataset(path):
+        table = Table(str(path), "row", read_saved_dataset(path, split))
+    elif source and path.is_dir():
         table = _read_dataset(str(path), split, config, "Name a problem file, or a folder saved by `datasets`.")
     elif source in CATALOG:
         named = CATALOG[source]
@@ -85,7 +88,7 @@ def _find_copy(named: NamedSet, folder: Path) -> Path:
     copies = sorted(
         path
         for path in folder.rglob(f"{named.stem}*")
-        if path.name.partition(".")[0] == named.stem and (extension(path) in EXTENSIONS or _is_saved_dataset(path))
+        if path.name.partition(".")[0] == named.stem and (extension(path) in EXTENSIONS or is_saved_dataset(path))
     )
     if not copies:
         raise InputError(
@@ -97,27 +100,22 @@ def _find_copy(named: NamedSet, folder: Path) -> Path:
     return copies[0]
 
 
-def _is_saved_dataset(path: Path) -> bool:
-    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-
-
 def _read_dataset(source: str, split: str | None, config: str | None, advice: str) -> Table:
-    """Rows from a folder written by `save_to_disk`, or from anything that `load_dataset` takes."""
+    """Rows from anything that `load_dataset` takes."""
     import datasets
 
     try:
-        if _is_saved_dataset(Path(source)):
-            data = datasets.load_from_disk(source)
-        else:
-            data = datasets.load_dataset(source, config, split=split)
+        data = datasets.load_dataset(source, config, split=split)
+        part = next(iter(data.values())) if isinstance(data, datasets.DatasetDict) else data
+        if part.info.builder_name == "csv":
+            # pandas would take 025 for a number, and None for a missing value.
+            features = datasets.Features(dict.fromkeys(part.column_names, datasets.Value("string")))
+            data = datasets.load_dataset(source, config, split=split, features=features, keep_default_na=False)
     # Its failures come from the hub client, HTTP, Arrow and the file system, and share no base class.
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".") or type(error).__name__
         raise InputError(f"cannot load {source}: {cause}. {advice}") from error
     if isinstance(data, datasets.DatasetDict):
-        split = split or (next(iter(data)) if len(data) == 1 else "train")
-        if split not in data:
-            raise InputError(f"{source} has no split {split!r}. Choose one of {', '.join(data)} with split.")
-        data = data[split]
+        data = data[choose_split(source, data, split)]
     # Arrow's own values, since `datasets` would decode any images.
-    return Table(source, "row", list(enumerate(data.with_format("arrow")[:].to_pylist(), start=1)))
+    return Table(source, "row", batch_rows(source, data.with_format("arrow")[:].to_batches()))
