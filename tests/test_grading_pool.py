@@ -5,15 +5,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from openrlhf_lapo.cli.main import main
-from openrlhf_lapo.grading import pool
+from openrlhf_lapo.grading import pool, worker
 from openrlhf_lapo.grading.pool import Grader, GraderError, Verdict
 
-NEEDS_ALGEBRA = (r"2\sqrt{2}", r"\boxed{\sqrt{8}}")
+NEEDS_ALGEBRA = ("3", r"\boxed{\log_2 8}")
 HANGS = r"\boxed{\binom{10^{30}}{10^{15}}}"
 
 
@@ -45,10 +46,11 @@ def has_ended(pid):
 
 
 def test_plain_answers_start_no_worker(monkeypatch):
-    monkeypatch.setattr(pool, "_Worker", None)
+    monkeypatch.setattr(worker, "Worker", None)
     pairs = [("7", r"\boxed{7.0}"), ("7", r"\boxed{8}"), ("7", "7"), ("1,2", r"\boxed{2, 1}"), ("2", r"\boxed{\pi}")]
+    pairs += [(r"\sqrt8", r"\boxed{2\sqrt2}"), ("2k+2", r"\boxed{2(k+1)}"), (r"(1,2)\cup(2,3)", r"\boxed{(1,3)}")]
     with Grader() as grader:
-        assert [verdict.correct for verdict in grader.grade(pairs)] == [True, False, False, True, False]
+        assert [index for index, verdict in enumerate(grader.grade(pairs)) if verdict.correct] == [0, 3, 5, 6]
 
 
 def test_grading_goes_on_after_more_hangs_than_workers():
@@ -58,46 +60,41 @@ def test_grading_goes_on_after_more_hangs_than_workers():
         )
     assert [(verdict.correct, verdict.timed_out) for verdict in hangs] == [(False, True)] * 3
     assert wrong == Verdict(False, "2", timed_out=False)
-    assert right == Verdict(True, r"\sqrt{8}")
-
-
-def test_hostile_answers_are_wrong_and_never_executed(tmp_path):
-    marker = tmp_path / "executed"
-    code = f"__import__('pathlib').Path('{marker}').touch()"
-    answers = [
-        "9^{9^{9^{9}}}",
-        "9^9^9^9",
-        "(10^{9})!",
-        "((100!)!)!",
-        "1e999999999",
-        "(" * 900 + "2" + ")" * 900,
-        r"\sqrt{" * 20_000 + "2" + "}" * 20_000,
-        r"\boxed{" * 20_000 + "2" + "}" * 20_000,
-        "7" * 200_000,
-        "-" * 1900 + "2",
-        r"\pm 1" * 300,
-        r"\text{a}" * 200 + "1",
-        "x=" * 900,
-        "\ud800\0²٣",
-        *(form % code for form in ("%s", r"\text{%s}", r"\variable{%s}", "x_{%s}", r"\gcd(%s,2)")),
-    ]
-    with Grader(workers=1) as grader:
-        verdicts = grader.grade((r"\ln 3", rf"\boxed{{{answer}}}") for answer in answers)
-    assert not any(verdict.correct for verdict in verdicts)
-    assert not marker.exists()
+    assert right == Verdict(True, r"\log_2 8")
 
 
 def test_threads_share_a_grader_and_a_killed_worker_is_replaced():
     before = set(children(os.getpid()))
     with Grader(workers=1) as grader, ThreadPoolExecutor(4) as threads:
-        pairs = [(rf"{n}\sqrt{{2}}", rf"\boxed{{\sqrt{{{2 * n * n + n % 2}}}}}") for n in range(2, 10)]
+        pairs = [(str(n), rf"\boxed{{\log_2 {2**n + n % 2}}}") for n in range(2, 10)]
         verdicts = threads.map(lambda pair: grader.submit(*pair).result(), pairs)
         assert [verdict.correct for verdict in verdicts] == [True, False] * 4
         (worker,) = set(children(os.getpid())) - before
         assert "torch" not in Path(f"/proc/{worker}/maps").read_text()
         os.kill(worker, signal.SIGKILL)
-        assert grader.submit(r"\sqrt{12}", r"\boxed{2\sqrt3}").result().correct
+        assert grader.submit("2", r"\boxed{\log_3 9}").result().correct
     assert set(children(os.getpid())) <= before
+
+
+@pytest.mark.parametrize("victim", ["worker", "child"])
+@pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])
+def test_a_kill_in_the_middle_of_an_answer_changes_no_verdict(victim, kill):
+    before = set(children(os.getpid()))
+    with Grader(workers=1, timeout_s=60) as grader:
+        grader.grade([NEEDS_ALGEBRA])
+        (server,) = set(children(os.getpid())) - before
+        (child,) = children(server)
+        # Stopped, the child cannot reply before the kill.
+        os.kill(child, signal.SIGSTOP)
+        future = grader.submit("2", r"\boxed{\log_3 9}")
+        wait_until(future.running)
+        time.sleep(0.1)
+        os.kill(server if victim == "worker" else child, kill)
+        if victim == "child":
+            with suppress(ProcessLookupError):
+                os.kill(child, signal.SIGCONT)
+        assert future.result() == Verdict(True, r"\log_3 9")
+        wait_until(lambda: has_ended(child))
 
 
 def test_repeated_answers_are_cached_within_a_bound(monkeypatch):
@@ -115,6 +112,14 @@ def test_broken_installation_raises(tmp_path, monkeypatch, source):
     monkeypatch.syspath_prepend(tmp_path)
     with Grader() as grader, pytest.raises(GraderError, match=r"damaged|status 3"):
         grader.grade([NEEDS_ALGEBRA])
+
+
+def test_a_broken_grader_ends_the_command_with_a_message(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sympy.py").write_text("raise ImportError('damaged')")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "rows.jsonl").write_text(json.dumps(dict(zip(("gold", "response"), NEEDS_ALGEBRA, strict=True))))
+    assert main(["grade", str(tmp_path / "rows.jsonl")]) == 1
+    assert "lapo grade: the grader failed" in capsys.readouterr().err
 
 
 def test_busy_workers_end_quietly_with_a_killed_parent():

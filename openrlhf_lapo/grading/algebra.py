@@ -13,24 +13,14 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 
+from openrlhf_lapo.grading import symbols
 from openrlhf_lapo.grading.matching import Kind
-from openrlhf_lapo.grading.notation import FUNCTIONS, NUMBER, VARIABLE
+from openrlhf_lapo.grading.notation import FUNCTIONS
 
 _MAX_BITS = 1_000_000
 _MAX_FACTORIAL = 50_000
 _MIN_POINTS = 3
 
-_COMMANDS = (
-    rf"{FUNCTIONS}|frac|sqrt|binom|pi|infty|cdot|div|[lr]floor|[lr]ceil|sum|prod|cup|cap|setminus|emptyset|le|ge|ne|mod"
-)
-_TOKEN = re.compile(
-    rf"(?P<number>{NUMBER})"
-    rf"|(?P<command>\\(?:{_COMMANDS})(?![a-zA-Z]))"
-    rf"|(?P<variable>{VARIABLE})"
-    r"|(?P<mark>\\[{}]|[-+/:^_!|<>=,°()\[\]{} ])"
-    r"|.",
-    re.ASCII | re.DOTALL,
-)
 _IMPLIED_PRODUCT = re.compile(
     rf"\\(?:{FUNCTIONS}|sum|prod)(?:[_^]\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})*"
     r"|([\d)}!i]|(?<!\\[lgn])e) ?(?=[(\[]|\\frac|\\binom|\\gcd|\\lcm)|([)}!])(?=\d)"
@@ -68,9 +58,7 @@ def check_installation() -> None:
 
 
 def _equivalent(kind: Kind, gold_text: str, answer_text: str) -> bool:
-    # N stands for n, unless an answer uses both.
-    letters = [set(re.findall("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", text))) for text in (gold_text, answer_text)]
-    fold_case = not any(letter.swapcase() in used for used in letters for letter in used)
+    fold_case = symbols.folds_case(gold_text, answer_text)
     gold, answer = _parse(gold_text, fold_case), _parse(answer_text, fold_case)
     if gold == answer:
         return True
@@ -97,13 +85,13 @@ def _equivalent(kind: Kind, gold_text: str, answer_text: str) -> bool:
 @lru_cache(maxsize=1024)
 def _parse(text: str, fold_case: bool) -> sympy.Basic:
     """SymPy evaluates as Python any string that reaches it, so the parser is given known tokens only."""
-    text = text.replace(r"\mathbb{R}", r"(-\infty,\infty)")
+    text = "".join(token[0] for token in symbols.tokens(text))
     if r"\cup" not in text and r"\setminus" not in text:
         # The parser takes an integer before any fraction for a mixed number, so that 2(3) would be 5,
         # and π(3) for a call.
         text = _IMPLIED_PRODUCT.sub(lambda end: rf"{end[1] or end[2]}\cdot " if end.lastindex else end[0], text)
     return latex2sympy(
-        _TOKEN.sub(_plain_token, text),
+        "".join(map(_plain_token, symbols.tokens(text))),
         is_real=True,
         convert_degrees=True,
         normalization_config=None,
@@ -118,23 +106,18 @@ def _plain_token(token: re.Match[str]) -> str:
         return rf"(\frac{{{int(whole + decimals)}}}{{{10 ** len(decimals)}}})" if decimals else str(int(whole))
     if token.lastgroup == "variable":
         # As bare letters, "n(n+1)" would be a call, "dx" a differential and "^T" a transpose.
-        return {"i": "I ", "e": "e "}.get(text) or rf"\variable{{{re.sub('[^a-zA-Z0-9]', _spell_out, text)}}}"
+        return {"i": "I ", "e": "e "}.get(text) or rf"\variable{{{symbols.variable_name(text, fold_case=False)}}}"
     if token.lastgroup is None:
         raise ValueError(f"unknown token {text!r}")
     # Without a space the lexer reads "1,234" as one number.
     return {"°": r"^\circ ", ",": " , "}.get(text, text)
 
 
-def _spell_out(character: re.Match[str]) -> str:
-    return "" if character[0] in "\\_{}" else f"u{ord(character[0])}"
-
-
 def _with_period_index_of(gold: sympy.Expr, answer: sympy.Expr) -> sympy.Expr:
-    """In a family of angles such as π/6 + πk, the integer may have any name."""
-    if len(gold.free_symbols) != 1 or len(answer.free_symbols) != 1 or not gold.has(sympy.pi):
+    expected, given = ({variable.name for variable in side.free_symbols} for side in (gold, answer))
+    if not symbols.are_period_indices(expected, given, gold.has(sympy.pi)):
         return answer
-    (expected,), (given,) = gold.free_symbols, answer.free_symbols
-    return answer.xreplace({given: expected}) if {expected.name, given.name} <= set("kmn") else answer
+    return answer.xreplace(dict(zip(answer.free_symbols, gold.free_symbols, strict=True)))
 
 
 def _values(gold: sympy.Expr, answer: sympy.Expr) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
@@ -146,20 +129,10 @@ def _values(gold: sympy.Expr, answer: sympy.Expr) -> Iterator[tuple[sympy.Expr, 
 
 
 def _points(both: sympy.Basic) -> Iterator[dict[sympy.Symbol, sympy.Rational]]:
-    """Fixed values for the variables. Those named like counts take integers, on which ⌈n/2⌉ is ⌊(n+1)/2⌋."""
     variables = sorted(both.free_symbols, key=str)
-    # Steps differ only at some remainders, or only far out.
-    counts = [*range(2, 26), 64, 101, 360, 1009, 2027] if both.has(*_STEPS) else [2, 3, 4, 5, 7, 12, 17, 30]
     signed = both.has(sympy.Abs, sympy.Max, sympy.Min)
-    for index in range(len(counts) if variables else 1):
-        point = {}
-        for place, variable in enumerate(variables):
-            count = counts[(index * (6 * place + 1) + index // 2 * place + 3 * place) % len(counts)]
-            value = sympy.Integer(count)
-            if variable.name[0] in "xyzt":
-                value = sympy.Rational(7 * count + place, 53)
-            point[variable] = -value if signed and (index >> place % 3) % 2 else value
-        yield point
+    for values in symbols.points([variable.name for variable in variables], both.has(*_STEPS), signed):
+        yield dict(zip(variables, map(sympy.Rational, values), strict=True))
 
 
 def _evaluate(expression: sympy.Basic, point: dict[sympy.Symbol, sympy.Rational]) -> sympy.Expr:

@@ -1,26 +1,24 @@
 """Grades responses: in the calling process where that is safe and quick, and otherwise in workers."""
 
-import multiprocessing
 import os
-import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from openrlhf_lapo.errors import RunError
-from openrlhf_lapo.grading.matching import MAX_ANSWER_CHARS, Kind, candidates, first_match
-from openrlhf_lapo.grading.worker import Reply
+from openrlhf_lapo.grading.matching import MAX_ANSWER_CHARS, candidates, first_match
+from openrlhf_lapo.grading.shortcut import Shortcut, UndecidedError
+
+if TYPE_CHECKING:
+    from openrlhf_lapo.grading.worker import Worker
 
 DEFAULT_TIMEOUT_S = 1.5
 _MAX_DEFAULT_WORKERS = 4
 _CACHE_ENTRIES = 16_384
-_WORKER_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from openrlhf_lapo.grading.worker import serve; "
-    "serve(int(sys.argv[1]), float(sys.argv[2]))"
-)
+_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Grader:
             workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), _MAX_DEFAULT_WORKERS)
         self._timeout_s = timeout_s
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Worker] = {}
         self._cache: OrderedDict[tuple[str, tuple[str, ...]], Future[Verdict]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -89,62 +87,34 @@ class Grader:
 
     def _start(self, gold: str, answers: tuple[str, ...]) -> Future[Verdict]:
         try:
-            match = first_match(gold, answers, _defer)
-        except _NeedsAlgebraError:
+            match = first_match(gold, answers, Shortcut())
+        except UndecidedError:
             return self._threads.submit(self._grade_in_worker, gold, answers)
         future: Future[Verdict] = Future()
         future.set_result(_verdict(match, answers))
         return future
 
     def _grade_in_worker(self, gold: str, answers: tuple[str, ...]) -> Verdict:
+        # Most commands need no worker, and start sooner without its imports.
+        from openrlhf_lapo.grading.worker import Worker
+
         thread = threading.get_ident()
         # No answer can kill a worker, but the system may, and a long run should outlive that.
-        for _ in range(2):
+        for _ in range(_ATTEMPTS):
             if thread not in self._workers:
-                self._workers[thread] = _Worker(self._timeout_s)
+                self._workers[thread] = Worker(self._timeout_s)
             try:
                 outcome, text = self._workers[thread].ask(gold, answers)
-            except (EOFError, ConnectionError):
+            except (EOFError, OSError):
                 status = self._workers.pop(thread).close()
                 continue
             if outcome == "broken":
                 raise GraderError(f"the grader failed on {answers[0]!r} against {gold!r}:\n{text}")
             return _verdict(text, answers, timed_out=outcome == "timed out")
-        raise GraderError(f"a new grading worker ended with status {status}. Check the installation.")
-
-
-class _Worker:
-    """A new interpreter: a fork would copy the parent's locks, and multiprocessing would import its main script."""
-
-    def __init__(self, timeout_s: float) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _WORKER_PROGRAM, str(theirs.fileno()), str(timeout_s), *map(str, sys.path)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                # SymPy's path through a problem can follow the order of a set.
-                env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONWARNINGS": "ignore"},
-                # Ctrl-C then reaches the parent alone.
-                start_new_session=True,
-            )
-
-    def ask(self, gold: str, answers: tuple[str, ...]) -> Reply:
-        self._connection.send((gold, answers))
-        return self._connection.recv()
-
-    def close(self) -> int:
-        self._connection.close()
-        return self._process.wait()
-
-
-class _NeedsAlgebraError(Exception):
-    pass
-
-
-def _defer(kind: Kind, gold: str, answer: str) -> bool:
-    raise _NeedsAlgebraError
+        raise GraderError(
+            f"{_ATTEMPTS} grading workers in a row ended, the last with status {status}. "
+            "Check the installation and the free memory."
+        )
 
 
 def _verdict(match: str | None, answers: tuple[str, ...], timed_out: bool = False) -> Verdict:
