@@ -62,6 +62,10 @@ def test_no_answer_breaks_the_grader():
         gold = rng.choice([*seeds, *filled(rng, ["A"], 2)])
         response = mutated(rng, rf"\boxed{{{gold}}}", LATEX)
         pairs.append((gold if rng.random() < 0.8 else mutated(rng, gold, LATEX), response))
+    # Repetition finds the recursion that a few edits do not.
+    for _ in range(10 * SCALE):
+        piece = "".join(rng.choices(LATEX, k=rng.randint(1, 2)))
+        pairs.append((rng.choice(seeds), rf"\boxed{{{piece * (1990 // len(piece))} 2}}"))
     with Grader(workers=1, timeout_s=0.3) as grader:
         verdicts = grader.grade(pairs)
     assert {verdict.correct for verdict in verdicts} == {False, True}

@@ -21,6 +21,7 @@ HOSTILE = {
     "huge product": r"\prod_{k=1}^{10^{12}} (k^{k}+1)",
     "floor of a huge number": r"\lfloor e^{900000} \rfloor",
     "900 brackets": "(" * 900 + "2" + ")" * 900,
+    "280 floors": r"\lfloor" * 280 + " 2",
     "23 roots": r"\sqrt{1+" * 23 + "2" + "}" * 23,
     "20,000 roots": r"\sqrt{" * 20_000 + "2" + "}" * 20_000,
     "20,000 boxes in boxes": r"\boxed{" * 20_000 + "2" + "}" * 20_000,

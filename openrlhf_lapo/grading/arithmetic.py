@@ -55,7 +55,8 @@ def compare_values(expected: Number, given: Number) -> bool | None:
 def _evaluate(text: str) -> Number | None:
     try:
         return Reader(text, lambda _: _ANY_VARIABLE, cmath, _MAX_BITS).sum(until="")
-    except ArithmeticError:
+    # The limit on brackets does not count floors.
+    except (ArithmeticError, RecursionError):
         return None
 
 

@@ -15,7 +15,7 @@ from openrlhf_lapo.grading.shortcut import Shortcut, UndecidedError
 if TYPE_CHECKING:
     from openrlhf_lapo.grading.worker import Worker
 
-DEFAULT_TIMEOUT_S = 1.5
+DEFAULT_TIMEOUT_S = 1.2
 _MAX_DEFAULT_WORKERS = 4
 _CACHE_ENTRIES = 16_384
 _ATTEMPTS = 5

@@ -48,11 +48,11 @@ class Benchmark:
 def load_benchmark(source: str, folder: Path | None = None, seed: int = 0, answers: Answers = "math") -> Benchmark:
     """`source` is a name, a file or a hub id. A file is named by its stem, so `math500.csv` counts as MATH-500."""
     name = re.sub(r"[^\w-]", "_", Path(source).name.partition(".")[0]) or "problems"
-    keys = (_GPQA.question_key, _GPQA.answer_key) if name == _GPQA.name else (None, None)
+    question_key, answer_key = (_GPQA.question_key, _GPQA.answer_key) if name == _GPQA.name else (None, None)
     if source in NAMED:
-        table = read_named(NAMED[source], folder, *keys, answers)
+        table = read_named(NAMED[source], folder, question_key, answer_key, answers)
     else:
-        table = read_source(source, None, None, *keys, answers)
+        table = read_source(source, None, None, question_key, answer_key, answers)
     if name == _GPQA.name:
         table = _with_options(table, seed)
     levels = _levels(table)
