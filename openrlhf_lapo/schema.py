@@ -20,6 +20,11 @@ class Strict(BaseModel):
 Section = TypeVar("Section", bound=Strict)
 
 
+def listed(value: Any) -> Any:
+    """For settings that take several values, of which the command line may give just one."""
+    return [value] if isinstance(value, str | int | float) else value
+
+
 def validate(section: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
     try:
         return section.model_validate(values)

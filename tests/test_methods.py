@@ -116,3 +116,27 @@ def test_the_released_codes_frozen_table_and_unsolved_budget():
     assert method.next_budget(group([10, 20], [1, 1], Budget(900, True)), 2048) == Budget(900, True)
     assert method.declaration(None, 2048).text == "I will answer the question with 4096 tokens."
     assert Internalization().adopt(Budget(4096, False), "median", 2048) == Budget(2048, False)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "correct", "budget", "taught"),
+    [
+        pytest.param([700, 800, 900], [1, 1, 1], Budget(1000, True), 800, id="the new budget, not the one that stood"),
+        pytest.param([700, 4096], [1, 0], None, 700, id="solved for the first time"),
+        pytest.param([1100, 1500], [1, 1], Budget(1000, True), 1000, id="met within sigma"),
+        pytest.param([4096, 4096], [0, 0], None, None, id="unsolved"),
+        pytest.param([900, 950], [0, 0], Budget(1000, True), None, id="no right answer this time"),
+        pytest.param([1500, 90], [1, 0], Budget(100, True), None, id="shrunk out of reach"),
+    ],
+)
+def test_only_budgets_that_can_be_met_are_taught(lengths, correct, budget, taught):
+    one = group(lengths, correct, budget)
+    lesson = Internalization(self_declare=True).lesson(one, CAP)
+    expected = taught and (f"I will answer the question with {taught} tokens.", len(lengths))
+    assert (lesson and (lesson[0].text, lesson[1])) == expected
+    assert Internalization().lesson(one, CAP) is None
+
+
+def test_every_section_of_the_worked_cases_is_run_by_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert [section for section in VECTORS.keys() - {"about"} if f'"{section}"' not in tests] == []

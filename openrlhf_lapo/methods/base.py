@@ -3,20 +3,22 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from openrlhf_lapo.problems.prompts import Declaration
+from openrlhf_lapo.problems.prompts import Declaration, LengthRequest
 from openrlhf_lapo.schema import Strict
 
 Floats = NDArray[np.float64]
+Memory = dict[str, Any]
+"""What a method carries from step to step beside the budgets. It is saved as JSON with each checkpoint."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """One entry of LAPO's table M."""
+    """One entry of LAPO's table M. L1 keeps its target here, and HAPO its shortest correct length."""
 
     n: int
     solved: bool
@@ -36,7 +38,12 @@ class Group:
 
     @property
     def correct(self) -> Floats:
+        """The main reward. From the maths grader it is 0 or 1."""
         return self.channels["correct"]
+
+    @property
+    def is_right_or_wrong(self) -> bool:
+        return set(self.correct.tolist()) <= {0, 1}
 
     @property
     def correct_lengths(self) -> Floats:
@@ -57,10 +64,37 @@ class Method(Strict):
     name: str
     needs_budgets: ClassVar[bool] = False
     """Whether training has to start from an earlier run's table."""
+    follows: ClassVar[str | None] = None
+    """The method whose model this one starts from."""
     uses_all_channels: ClassVar[bool] = False
+    needs_right_or_wrong: ClassVar[bool] = True
+    """Whether the channel `correct` may hold only 0 and 1."""
 
     @abstractmethod
     def rewards(self, group: Group, cap: int) -> Floats: ...
+
+    def advantages(self, groups: Sequence[Group], cap: int) -> list[Floats]:
+        return [group_advantages(self.rewards(group, cap)) for group in groups]
+
+    def objection(self, group: Group) -> str | None:
+        """Why the method cannot use these rewards, if it cannot."""
+        if "correct" not in group.channels or (self.needs_right_or_wrong and not group.is_right_or_wrong):
+            values = " that holds only 0 and 1" if self.needs_right_or_wrong else ""
+            return f"{self.name} needs a channel named 'correct'{values}"
+        return None
+
+    def is_tied(self, group: Group, cap: int) -> bool:
+        """Whether group filtering drops the group."""
+        rewards = self.rewards(group, cap)
+        return bool(rewards.max() == rewards.min())
+
+    def diagnostics(self, groups: Sequence[Group]) -> dict[str, float]:
+        """The method's own metrics for a batch."""
+        return {}
+
+    def first_budget(self, problem_id: str, cap: int) -> Budget | None:
+        """The entry of a problem that has none yet."""
+        return None
 
     def next_budget(self, group: Group, cap: int) -> Budget | None:
         return group.budget
@@ -69,21 +103,36 @@ class Method(Strict):
         """What the method adds to the problem's prompt."""
         return None
 
+    def lesson(self, group: Group, cap: int) -> tuple[Declaration, float] | None:
+        """A declaration that the model is taught to write from the plain prompt, and the advantage of its tokens."""
+        return None
+
+    def evaluation_request(self, cap: int) -> LengthRequest | None:
+        """What the trained model's prompts have to ask for, if it is not meant for the plain prompt."""
+        return None
+
     def adopt(self, budget: Budget, statistic: str | None, cap: int) -> Budget:
         """An entry of another run's table, which was made with `statistic`, as this run starts from it."""
         return budget
 
     def apply(self, groups: Sequence[Group], cap: int) -> list[Outcome]:
-        rewards = [self.rewards(group, cap) for group in groups]
         return [
-            Outcome(reward, group_advantages(reward), self.next_budget(group, cap))
-            for group, reward in zip(groups, rewards, strict=True)
+            Outcome(self.rewards(group, cap), advantages, self.next_budget(group, cap))
+            for group, advantages in zip(groups, self.advantages(groups, cap), strict=True)
         ]
 
+    def step(self, groups: Sequence[Group], cap: int, memory: Memory) -> tuple[list[Outcome], dict[str, float]]:
+        """One training step's outcomes and metrics. It may change `memory`."""
+        return self.apply(groups, cap), self.diagnostics(groups)
 
-def group_advantages(rewards: Floats) -> Floats:
+    def fitted(self, groups: Sequence[Group]) -> "Method":
+        """The method with the constants that it was asked to calibrate taken from `groups`."""
+        return self
+
+
+def group_advantages(rewards: Floats, epsilon: float = 1e-9) -> Floats:
     """GRPO's advantage, with OpenRLHF's epsilon and divisor but in float64."""
     # The mean of equal floats can round away from them, and 1e-9 would magnify that into a large advantage.
     if rewards.max() == rewards.min():
         return np.zeros_like(rewards)
-    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-9)
+    return (rewards - rewards.mean()) / (rewards.std(ddof=1) + epsilon)

@@ -76,6 +76,7 @@ class Internalization(_Stage):
 
     name: Literal["lapo_i"] = "lapo_i"
     needs_budgets: ClassVar[bool] = True
+    follows: ClassVar[str] = "lapo_d"
     beta: float = Field(default=0.7, ge=0)
     """Weight of the adherence bonus. The released code has 0.8."""
     sigma: float = Field(default=120.0, gt=0)
@@ -88,6 +89,14 @@ class Internalization(_Stage):
     """What an unsolved problem declares; by default the generation cap."""
     freeze_budgets: bool = False
     """Keep stage 1's table unchanged, as the released code does in effect."""
+    self_declare: bool = False
+    """Our extension, not the paper's: also teach the model to write the declaration, from the plain prompt."""
+    declaration_weight: float = Field(default=1.0, gt=0)
+    """With 1, a declaration counts as if each response of its group had written it with an advantage of 1."""
+
+    def model_post_init(self, context: object) -> None:
+        if self.self_declare and self.guidance not in ("exact", "range"):
+            raise ValueError("--method.self_declare needs a sentence that follows <think>: guidance exact or range")
 
     def unsolved(self, cap: int) -> Budget:
         return Budget(self.unsolved_budget or cap, solved=False)
@@ -116,4 +125,18 @@ class Internalization(_Stage):
         if self.guidance == "range" and budget.lengths:
             # Rounding first keeps a whole-number percentile that came out as 949.999... from losing a token.
             amount = " to ".join(str(math.floor(round(end, 6))) for end in band(budget.lengths))
-        return Declaration(f"I will answer the question with {amount} tokens.", inside=self.guidance != "outside")
+        sentence = f"I will answer the question with {amount} tokens."
+        return Declaration(sentence, "before_think" if self.guidance == "outside" else "think")
+
+    def lesson(self, group: Group, cap: int) -> tuple[Declaration, float] | None:
+        """Teaches the newest budget, and only if this group has shown that it can be met.
+
+        An unsolved problem's budget is a placeholder, and one lucky group can shrink a budget out of reach for good.
+        """
+        if not self.self_declare:
+            return None
+        budget = self.next_budget(group, cap)
+        declaration = self.declaration(budget, cap)
+        if declaration and budget.solved and (group.correct_lengths <= budget.n + self.sigma).any():
+            return declaration, self.declaration_weight * len(group.lengths)
+        return None

@@ -84,7 +84,7 @@ def group_record(group: Group) -> dict[str, Any]:
 
 def read_groups(path: Path | str, method: Method) -> list[Group]:
     """Reads saved groups, and checks that they hold what `method` needs."""
-    groups = []
+    groups: list[Group] = []
     for number, line in read_json_lines(path):
         where = f"{path}, line {number}"
         record = _parse(_GroupRecord, line, where)
@@ -94,11 +94,15 @@ def read_groups(path: Path | str, method: Method) -> list[Group]:
                     f"{where}: {len(record.lengths)} lengths but {len(values)} values in channel {name!r}. "
                     "Give one value for each response."
                 )
-        if not method.uses_all_channels and not set(record.channels.get("correct", [None])) <= {0, 1}:
-            raise InputError(f"{where}: {method.name} needs a channel named 'correct' that holds only 0 and 1.")
+        if method.uses_all_channels and groups and record.channels.keys() != groups[0].channels.keys():
+            raise InputError(
+                f"{where}: the channels are not {', '.join(groups[0].channels)}. Give every line the same."
+            )
         channels = {name: np.array(values, dtype=float) for name, values in record.channels.items()}
         budget = record.budget.budget() if record.budget else None
         groups.append(Group(str(record.id), np.array(record.lengths, dtype=float), channels, budget))
+        if objection := method.objection(groups[-1]):
+            raise InputError(f"{where}: {objection}.")
     if not groups:
         raise InputError(f"{path} holds no groups. Name a file from a run's groups folder.")
     return groups

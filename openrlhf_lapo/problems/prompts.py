@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator
 
@@ -21,49 +21,100 @@ TEMPLATES = {
     "released": _PAPER.replace("<think> and </think>", "<think> </think>").replace("answer here.", "answer here ."),
 }
 CHAT = "chat"
+MESSAGES = "messages"
+_NAMES = (*TEMPLATES, CHAT, MESSAGES)
+_USER_TURN = re.compile(r"(User: )?\{question\}")
 _OPEN_THINK = re.compile(r"<think>\s*\Z")
 
 
 def _has_a_place_for_the_question(template: str) -> str:
-    if template not in (*TEMPLATES, CHAT) and "{question}" not in template:
-        raise ValueError(f"a prompt template must be {', '.join(TEMPLATES)}, {CHAT} or text that holds {{question}}")
+    if template not in _NAMES and "{question}" not in template:
+        raise ValueError(f"a prompt template must be {', '.join(_NAMES)} or text that holds {{question}}")
     return template
 
 
 Template = Annotated[str, AfterValidator(_has_a_place_for_the_question)]
 
 
+Place = Literal["think", "before_think", "question", "system"]
+Messages = Sequence[Sequence[str]]
+"""Pairs of role and content."""
+
+
+class Asked(Protocol):
+    """A problem or a benchmark's item."""
+
+    @property
+    def question(self) -> str: ...
+
+    @property
+    def messages(self) -> Messages: ...
+
+
 @dataclass(frozen=True)
 class Declaration:
-    """A sentence that opens the assistant's turn, inside the think block or just before it."""
+    """A sentence at the start of the think block or just before it, or at the end of the question or system prompt."""
 
     text: str
-    inside: bool = True
+    place: Place = "think"
+
+
+@dataclass(frozen=True)
+class LengthRequest:
+    """A sentence with `{n}` in it that a model was trained to obey, and the length to ask for by default."""
+
+    text: str
+    place: Place
+    n: int
+
+    def declaration(self, n: int | None = None) -> Declaration:
+        return Declaration(self.text.replace("{n}", str(n or self.n)), self.place)
+
+
+def as_chat(question: str, messages: Messages = ()) -> list[dict[str, str]]:
+    return [{"role": role, "content": content} for role, content in messages or [("user", question)]]
 
 
 class PromptBuilder:
-    """`template` is a name in TEMPLATES, "chat" for the model's own, or text that holds `{question}`."""
+    """`template` is a name in TEMPLATES, or text that holds `{question}`, or one of two that use the model's own:
+
+    "chat" asks the question with the maths instruction, and "messages" passes a problem's messages as they are.
+    """
 
     def __init__(self, tokenizer: Any, template: str) -> None:
-        if template == CHAT and not tokenizer.chat_template:
+        if template in (CHAT, MESSAGES) and not tokenizer.chat_template:
             raise InputError("the model has no chat template. Use the prompt template `paper`.")
         self._tokenizer = tokenizer
         self._template = TEMPLATES.get(template, template)
 
-    def text(self, question: str, declaration: Declaration | None = None) -> str:
-        if self._template == CHAT:
-            messages = [{"role": "user", "content": f"{question} {INSTRUCTION}"}]
-            prompt = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        else:
-            prompt = self._template.replace("{question}", question)
+    def text(self, question: str, declaration: Declaration | None = None, messages: Messages = ()) -> str:
         if declaration is None:
-            return prompt
+            return self._render(question, messages)
+        if declaration.place == "question":
+            return self._render(question, messages, after_question=f" {declaration.text}")
+        if declaration.place == "system":
+            return self._render(question, messages, system=declaration.text)
+        prompt = self._render(question, messages)
         # The sentence is added to the rendered text, since chat templates strip reasoning from assistant messages.
         opening = _OPEN_THINK.search(prompt)
         head, think = (prompt[: opening.start()], opening.group()) if opening else (prompt, "<think>")
-        if not declaration.inside:
+        if declaration.place == "before_think":
             return f"{head}{declaration.text} {think}"
         return f"{head}{think}{'' if think[-1].isspace() else ' '}{declaration.text}"
+
+    def _render(self, question: str, messages: Messages, after_question: str = "", system: str = "") -> str:
+        if self._template not in (CHAT, MESSAGES):
+            # Whatever stands before the user's turn is a text template's system prompt.
+            template = (
+                _USER_TURN.sub(lambda turn: f"{system} {turn[0]}", self._template, 1) if system else self._template
+            )
+            return template.replace("{question}", question + after_question)
+        chat = as_chat(question, messages if self._template == MESSAGES else ())
+        chat[-1]["content"] += after_question + (f" {INSTRUCTION}" if self._template == CHAT else "")
+        if system:
+            own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
+            chat.insert(0, {"role": "system", "content": " ".join([*own, system])})
+        return self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A chat template writes its own BOS, and the paper's template is used without one.
@@ -72,3 +123,6 @@ class PromptBuilder:
 
     def ids(self, questions: Sequence[str], declaration: Declaration | None = None) -> list[list[int]]:
         return self.encode([self.text(question, declaration) for question in questions])
+
+    def ids_of(self, problems: Sequence[Asked], declaration: Declaration | None = None) -> list[list[int]]:
+        return self.encode([self.text(problem.question, declaration, problem.messages) for problem in problems])
