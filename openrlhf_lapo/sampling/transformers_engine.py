@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
+from transformers.cache_utils import DynamicLayer
 
+from openrlhf_lapo.models import TRAINABLE_TYPES
 from openrlhf_lapo.sampling.base import DTYPES, EngineConfig, Finished, Request, Rollout, Sampling, Take, Weights
+from openrlhf_lapo.sampling.decoding import ATTENTION, InPlaceLayer, survivors
 
 _PROMPT_TOKENS_AT_ONCE = 32768
 
@@ -18,6 +21,9 @@ class TransformersEngine:
         self._config = config
         self._device = device
         self._model = AutoModelForCausalLM.from_pretrained(config.model_path, dtype=DTYPES[config.dtype]).to(device)
+        self._is_plain = self._model.config.model_type in TRAINABLE_TYPES
+        if self._is_plain:
+            self._model.set_attn_implementation(ATTENTION)
 
     def generate(self, take: Take, at_once: int, sampling: Sampling) -> Iterator[Finished]:
         while batch := take(at_once):
@@ -46,6 +52,8 @@ class TransformersEngine:
         output = self._model(ids.clamp(min=0), mask, positions, use_cache=True, logits_to_keep=1)
         cache = output.past_key_values
         cache.batch_select_indices(source)
+        if self._is_plain:
+            cache.layers = [InPlaceLayer(layer) if type(layer) is DynamicLayer else layer for layer in cache.layers]
         logits, mask, positions = output.logits[source, -1], mask[source], positions[source, -1:]
 
         draws = [
@@ -68,7 +76,7 @@ class TransformersEngine:
             if done.all():
                 return
             if done.any():
-                alive = (~done).nonzero()[:, 0]
+                alive = survivors(done)
                 cache.batch_select_indices(alive)
                 rows, token, mask, positions = rows[alive], token[alive], mask[alive], positions[alive]
             mask, positions = torch.nn.functional.pad(mask, (0, 1), value=True), positions + 1

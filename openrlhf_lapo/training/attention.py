@@ -1,7 +1,7 @@
 """Causal attention over sequences laid end to end in one row, on PyTorch's own kernels."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,14 +15,11 @@ class Boundaries:
     """Where the sequences of a pack lie."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device | str) -> None:
-        self.count, self.longest = len(lengths), max(lengths)
+        self.longest = max(lengths)
+        self.runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+        """The count and the length of each stretch of equally long sequences."""
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
         self.cumulative = torch.tensor([0, *lengths]).cumsum(0).to(device, torch.int32)
-
-    @cached_property
-    def padded_index(self) -> Tensor:
-        """Each token's place if every sequence were padded on the right to the longest."""
-        return ((self.positions == 0).cumsum(0) - 1) * self.longest + self.positions
 
 
 def packed_attention(
@@ -38,7 +35,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head size] and returns [1, tokens, heads, head size], as transformers expects."""
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    attend = flash if query.is_cuda and query.dtype == torch.bfloat16 else padded
+    attend = flash if query.is_cuda and query.dtype == torch.bfloat16 else by_sequence
     return attend(query, key, value, boundaries, scaling)[None], None
 
 
@@ -51,18 +48,14 @@ def flash(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, sca
     )[0]
 
 
-def padded(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float) -> Tensor:
-    """For CPUs and fp32. Causality alone hides padding on the right, so no mask is needed."""
-    index, shape = boundaries.padded_index, (boundaries.count, boundaries.longest)
-
-    def rows(states: Tensor) -> Tensor:
-        spread = states.new_zeros(shape[0] * shape[1], *states.shape[1:]).index_copy_(0, index, states)
-        return spread.unflatten(0, shape).transpose(1, 2)
-
-    output = nn.functional.scaled_dot_product_attention(
-        rows(query), rows(key), rows(value), is_causal=True, scale=scale, enable_gqa=True
-    )
-    return output.transpose(1, 2).flatten(0, 1).index_select(0, index)
+def by_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float) -> Tensor:
+    """For CPUs and fp32: one call for each stretch of equally long sequences, with no padding and no mask."""
+    sizes, outputs = [count * length for count, length in boundaries.runs], []
+    for shape, *parts in zip(boundaries.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        rows = [part.unflatten(0, shape).transpose(1, 2) for part in parts]
+        output = nn.functional.scaled_dot_product_attention(*rows, is_causal=True, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)
 
 
 AttentionInterface.register(NAME, packed_attention)
