@@ -3,18 +3,20 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from openrlhf_lapo import patches
-from openrlhf_lapo.errors import InputError, RunError
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.machine import require_compiler
+from openrlhf_lapo.watch import forget_actors
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,11 @@ _QUIET = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
+# glibc returns each large tensor to the kernel, which then has to zero the next one's pages.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 _WAIT_FOR_SLOTS_S = 30
+
+Workers = TypeVar("Workers")
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,13 @@ class Slots:
     gpu_share: float
     """What an actor asks of its slot's GPU. Ray does not enforce it: any share gives access to the whole device."""
     environment: dict[str, str]
+    _workers: dict[str, Any] = field(default_factory=dict)
+
+    def once(self, role: str, start: Callable[[], Workers]) -> Workers:
+        """The slots' processes for `role`, which an earlier run may have left: see `keeping_workers`."""
+        if role not in self._workers:
+            self._workers[role] = start()
+        return self._workers[role]
 
     def remote(self, actor_class: type) -> Any:
         return ray.remote(runtime_env={"env_vars": self.environment})(actor_class)
@@ -52,6 +65,24 @@ class Slots:
         """The options that put an actor in a slot."""
         strategy = PlacementGroupSchedulingStrategy(self.group, placement_group_bundle_index=index)
         return {"num_cpus": 0, "num_gpus": self.gpu_share, "scheduling_strategy": strategy}
+
+
+_spare: list[list[Slots]] = []
+"""For each `keeping_workers` block, the slots that the last run left."""
+
+
+@contextmanager
+def keeping_workers() -> Iterator[None]:
+    """In this block, a run on CPUs takes over the processes of the one before, whose imports outlast a small run.
+
+    On GPUs each run gets new ones, since only the end of a process is sure to free its memory.
+    """
+    _spare.append([])
+    try:
+        yield
+    finally:
+        for slots in _spare.pop():
+            remove_placement_group(slots.group)
 
 
 @contextmanager
@@ -101,36 +132,45 @@ def reserve(count: int | None, *, cpu_only: bool) -> Iterator[Slots]:
                 f"the run asks for {count} {kind}s and Ray has {available}. "
                 "Lower --actor.num_gpus_per_node or --actor.num_nodes, or give neither."
             )
-        share = 0.01 if kind == "GPU" else 0
-        group = placement_group([{"GPU": 1, "CPU": share} if share else {"CPU": 1}] * count, strategy="PACK")
+        device = "cuda" if kind == "GPU" and not cpu_only else "cpu"
+        slots, keep = _spare_slots(count, device) or _new_slots(count, kind, device), False
         try:
-            if not group.wait(_WAIT_FOR_SLOTS_S):
+            if not slots.group.wait(_WAIT_FOR_SLOTS_S):
                 free = int(ray.available_resources().get(kind, 0))
                 raise InputError(f"the run needs {count} {kind}s and {free} are free. End the jobs that hold the rest.")
-            device = "cuda" if kind == "GPU" and not cpu_only else "cpu"
             logger.info("Using %d %s", count, "GPU(s)" if device == "cuda" else "CPU process(es), and no GPU")
-            yield Slots(count, device, group, share, _worker_environment(device, count))
+            yield slots
+            keep = bool(_spare) and device == "cpu"
         finally:
-            remove_placement_group(group)
+            forget_actors()
+            if keep:
+                _spare[-1].append(slots)
+            else:
+                remove_placement_group(slots.group)
+
+
+def _spare_slots(count: int, device: str) -> Slots | None:
+    while _spare and _spare[-1]:
+        slots = _spare[-1].pop()
+        if (slots.count, slots.device) == (count, device):
+            return slots
+        remove_placement_group(slots.group)
+    return None
+
+
+def _new_slots(count: int, kind: str, device: str) -> Slots:
+    share = 0.01 if kind == "GPU" else 0
+    group = placement_group([{"GPU": 1, "CPU": share} if share else {"CPU": 1}] * count, strategy="PACK")
+    return Slots(count, device, group, share, _worker_environment(device, count))
 
 
 def _worker_environment(device: str, count: int) -> dict[str, str]:
     # The learner and the sampler of a slot take turns, so each may use all of the slot's cores.
     threads = min(max(len(os.sched_getaffinity(0)) // count, 1), 8)
-    defaults = _QUIET | {"OMP_NUM_THREADS": str(threads)}
+    defaults = _QUIET | {"OMP_NUM_THREADS": str(threads)} | (_KEEP_FREED_MEMORY if device == "cpu" else {})
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     # Workers use device 0, so Ray has to show each one only its own GPU.
     return chosen | _NO_TELEMETRY | {"DS_ACCELERATOR": device, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": ""}
-
-
-def get(references: Any) -> Any:
-    """`ray.get`, with an actor's own message in place of Ray's traceback where it has one."""
-    try:
-        return ray.get(references)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, InputError | RunError):
-            raise error.cause from None
-        raise
 
 
 def enter_slot(role: str, index: int, device: str, paths: list[Path]) -> None:
@@ -148,8 +188,11 @@ def enter_slot(role: str, index: int, device: str, paths: list[Path]) -> None:
         )
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         raise InputError(f"{torch.cuda.get_device_name()} is older than Ampere. To run without it, pass --device cpu.")
+    if device == "cuda":
+        require_compiler()
     # Every engine is rank 0 to vLLM, so they would all compile into one folder at the same time.
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "openrlhf_lapo")
     private = f"{host}-{role}-{'-'.join(map(str, ray.get_gpu_ids())) or index}"
     for variable, name in (("VLLM_CACHE_ROOT", "vllm"), ("TRITON_CACHE_DIR", "triton")):
-        os.environ[variable] = str(Path(os.environ.get(variable, root / name), private))
+        if Path(os.environ.get(variable, "")).name != private:
+            os.environ[variable] = str(Path(os.environ.get(variable, root / name), private))

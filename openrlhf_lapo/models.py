@@ -15,6 +15,8 @@ from openrlhf_lapo.files import read_versioned
 MODEL_FOLDER = "model"
 ORIGIN_FILE = "origin.json"
 ORIGIN_VERSION = 1
+# Their logits are a plain product with the head's weight, and all their layers are causal attention.
+TRAINABLE_TYPES = ("qwen2", "qwen3", "llama", "mistral")
 _TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "*.jinja"]
 
 
@@ -44,20 +46,23 @@ class Model:
     hub_id: str | None = None
 
     @classmethod
-    def find(cls, name: str) -> "Model":
-        """Downloads a hub model once, here, so that all workers load the same revision."""
+    def find(cls, name: str, *, policy: bool = True) -> "Model":
+        """Downloads a hub model once, here, so that all workers load the same revision.
+
+        Reward models are not policies. They are of many kinds, and may come with other tokenizers and with code.
+        """
         from huggingface_hub import snapshot_download
 
         local = local_model(name)
         try:
-            patterns = ["*.json", "*.safetensors", *_TOKENIZER_FILES]
+            patterns = ["*.json", "*.safetensors", *_TOKENIZER_FILES, *([] if policy else ["*.model", "*.txt", "*.py"])]
             path = local or Path(snapshot_download(name, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             raise InputError(
                 f"{name} is no folder here, and the Hugging Face hub did not give it ({str(error).splitlines()[0]}). "
                 "Check the name, or download the model elsewhere and name its folder."
             ) from None
-        for needed in ("config.json", "tokenizer.json", "*.safetensors"):
+        for needed in ("config.json", "tokenizer.json" if policy else "tokenizer*", "*.safetensors"):
             if not any(path.glob(needed)):
                 raise InputError(f"{name} has no {needed}. Save the model and its tokenizer with save_pretrained.")
         return cls(path, None if local else name)
@@ -110,11 +115,26 @@ class Model:
 
     @cached_property
     def origin(self) -> dict[str, Any]:
-        """The base model that training began with, and the method and step that made this one, if any did."""
+        """The base model that training began with, and the method and step that made this one, if any did.
+
+        `prompt` is there for a model that was trained to be asked for a length.
+        """
         if (self.path / ORIGIN_FILE).exists():
             stored = read_versioned(self.path / ORIGIN_FILE, ORIGIN_VERSION)
-            return {key: stored[key] for key in ("base_model", "method", "step")}
+            return {key: stored[key] for key in ("base_model", "method", "step", "prompt") if key in stored}
         return {"base_model": self.hub_id or str(self.path), "method": None, "step": None}
+
+    def require_trainable(self) -> None:
+        if (kind := self.config.model_type) not in TRAINABLE_TYPES:
+            raise InputError(f"the model is of type {kind}. Use one of type {', '.join(TRAINABLE_TYPES)}.")
+
+    def require_full_attention(self, context_tokens: int) -> None:
+        window = getattr(self.config, "sliding_window", None)
+        if window and window < context_tokens:
+            raise InputError(
+                f"the model attends to a sliding window of {window} tokens, which the learner does not implement. "
+                f"Lower --data.max_len to {window}."
+            )
 
     def require_context(self, prompt_tokens: int, new_tokens: int) -> int:
         context, limit = prompt_tokens + new_tokens, self.config.max_position_embeddings

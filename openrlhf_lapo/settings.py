@@ -1,14 +1,22 @@
 """Every setting of a training run. Those that OpenRLHF also has keep its names and meanings."""
 
 import math
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+import numpy as np
+from pydantic import BeforeValidator, Field, PlainSerializer, SerializeAsAny, field_validator, model_validator
 
-from openrlhf_lapo.methods import Method, make_method
+from openrlhf_lapo.grading.sources import Source, without_secrets
+from openrlhf_lapo.methods import Method, make_method, method_type
+from openrlhf_lapo.methods.base import Group
 from openrlhf_lapo.problems.mix import DEFAULT_MIX
+from openrlhf_lapo.problems.problem import Answers
 from openrlhf_lapo.problems.prompts import Template
-from openrlhf_lapo.schema import Strict
+from openrlhf_lapo.schema import Strict, listed
+
+# Settings are printed, stored and sent to loggers, and an address may hold a key.
+Address = Annotated[str, PlainSerializer(without_secrets)]
 
 
 class Adam(Strict):
@@ -44,6 +52,8 @@ class Actor(Strict):
     """PPO's clip range."""
     eps_clip_low_high: tuple[float, float] | None = None
     """Separate lower and upper ranges, in place of eps_clip."""
+    entropy_coef: float = Field(default=0.0, ge=0)
+    """Weight of a bonus for the policy's entropy."""
     gradient_checkpointing_enable: bool = False
     """Recompute activations: less memory, more time."""
 
@@ -64,7 +74,8 @@ class Data(Strict):
     max_len: int = Field(default=5120, ge=2)
     """Prompt cap plus generation cap. Problems with longer prompts are counted and left out, never cut."""
     prompt_template: Template = "paper"
-    """paper, released (the authors' code's wording), chat (the model's template), or text that holds {question}."""
+    """paper, released (the authors' code's wording), chat (the model's template, with the maths instruction), messages
+    (the model's template on each problem's own messages), or text that holds {question}."""
 
 
 class Rollout(Strict):
@@ -78,11 +89,77 @@ class Rollout(Strict):
     """Applies to sampling and to the learner's log-probs."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Nucleus size."""
+    filter_groups_from: int | None = Field(default=None, ge=1)
+    """Sample this many groups at a time and drop those of equal rewards, until batch_size groups are left."""
+    max_draws: int = Field(default=4, ge=1)
+    """After so many draws in one step, dropped groups fill what is missing."""
 
 
 class Reward(Strict):
+    channels: dict[str, Address | None] = Field(default={"correct": "math"})
+    """--reward.channels.NAME SOURCE adds a reward, or replaces the main one, `correct`. A source is math, length,
+    tool_call, tool_format, think_length, FILE.py[:FUNCTION], an http(s) address or model:NAME. A method for several
+    channels that is given only one also gets `length`."""
+    remote_url: Address | None = None
+    """OpenRLHF's way to name the main reward: a .py file with reward_func, or addresses separated by commas."""
+    model_name_or_path: str | None = None
+    """OpenRLHF's way to make a reward model the main reward."""
+    length_limit: int | None = Field(default=None, ge=1)
+    """The `length` reward is 1 up to this many tokens, and longer responses exceed. By default half of the cap."""
+    compliance: float = Field(default=0.99, gt=0, le=1)
+    """The share of responses within length_limit that counts as compliance."""
     truncated_is_wrong: bool = False
     """Count a response that hit the cap as wrong even when its last box is right."""
+    sigmoid_channels: Annotated[tuple[str, ...], BeforeValidator(listed)] | None = None
+    """The channels that are mapped into (0, 1) by sigmoid((score - reference) / temperature). By default those of
+    reward models; `none` for no channel."""
+    sigmoid_temperature: float = Field(default=2.0, gt=0)
+    """That temperature."""
+    sigmoid_reference: float | None = None
+    """That reference; by default each group's median."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a reward model."""
+    workers: int | None = Field(default=None, ge=1)
+    """Calls at once to a function (by default half of the cores, at most 8) or to servers (16)."""
+    timeout_s: float = Field(default=180.0, gt=0)
+    """The run stops if a function or a server takes longer over one response."""
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {name: Source.parse(text) for name, text in self.channels.items() if text}
+
+    @property
+    def shaped_channels(self) -> set[str]:
+        if self.sigmoid_channels is None:
+            return {name for name, source in self.sources.items() if source.kind == "model"}
+        return set(self.sigmoid_channels) - {"none"}
+
+    @property
+    def judge(self) -> str | None:
+        """The grader that the built-in channels need."""
+        names = {source.target for source in self.sources.values() if source.kind == "built_in"}
+        if "math" in names:
+            return "math"
+        return "tool_call" if names & {"tool_call", "tool_format"} else None
+
+    @property
+    def answers(self) -> Answers:
+        return "optional" if self.judge is None else "math" if self.judge == "math" else "text"
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> "Reward":
+        sources = self.sources
+        if "correct" not in sources:
+            raise ValueError("--reward.channels.correct is the main reward, and cannot be cleared")
+        if odd := [name for name in sources if not re.fullmatch(r"\w+", name)]:
+            raise ValueError(f"{odd[0]!r} cannot name a reward channel. Use letters, digits and underscores.")
+        if unknown := self.shaped_channels - sources.keys():
+            raise ValueError(f"--reward.sigmoid_channels {min(unknown)}: the channels are {', '.join(sources)}")
+        if self.judge == "math" and {source.target for source in sources.values()} & {"tool_call", "tool_format"}:
+            raise ValueError("one answer cannot serve maths and tool calls. Set --reward.channels.correct tool_call.")
+        if self.truncated_is_wrong and (sources["correct"].kind == "model" or "correct" in self.shaped_channels):
+            raise ValueError("--reward.truncated_is_wrong has no meaning for a reward model's scores")
+        return self
 
 
 class Train(Strict):
@@ -91,11 +168,13 @@ class Train(Strict):
     max_steps: int | None = Field(default=None, ge=1)
     """End the run, and its schedule, after this many rollout steps."""
     batch_size: int = Field(default=128, ge=1)
-    """Responses in each optimiser step, over all ranks."""
+    """Responses in each optimiser step, over all ranks. It has to divide a rollout step's responses."""
     max_epochs: int = Field(default=1, ge=1)
     """Passes over each rollout step's responses."""
     max_tokens_per_gpu: int = Field(default=10240, ge=1)
     """Tokens in one forward and backward pass. It trades memory for speed and leaves the gradient unchanged."""
+    skip_tied_groups: bool = False
+    """Leave responses with an advantage of 0 out of the learner's passes. Faster, but it drops their KL term."""
     max_logprob_gap: float = Field(default=0.5, gt=0)
     """Stop if the sampler's log-probs differ from the learner's by more than this on average."""
     seed: int = Field(default=42, ge=0)
@@ -128,6 +207,8 @@ class Ds(Strict):
     """Precision of the weights in the learner and the sampler. Adam's master weights are fp32 in any case."""
     use_liger_kernel: bool = True
     """Use Liger's fused layers on GPUs."""
+    adam_offload: bool = False
+    """Keep the optimiser and the gradients in the host's memory: slower, for small GPUs. The update is the same."""
 
 
 class Vllm(Strict):
@@ -137,6 +218,8 @@ class Vllm(Strict):
     """Sequences that one sampler decodes at once."""
     enforce_eager: bool = False
     """Turn off compilation and CUDA graphs: a faster start and slower sampling."""
+    sync_with_ray: bool = False
+    """Send new weights through the host's memory, as under ZeRO-3, and not within each GPU by CUDA IPC."""
 
 
 class Budgets(Strict):
@@ -206,6 +289,25 @@ class Settings(Strict):
     eval: Eval = Eval()
     logger: Logger = Logger()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _all_channels(cls, values: Any) -> Any:
+        """Spells out `reward.channels`."""
+        reward, method = values.get("reward", {}), values.get("method")
+        if not (isinstance(reward, dict) and isinstance(method, dict)):
+            return values
+        if not isinstance(reward.get("channels", {}), dict):
+            raise ValueError("name each reward: --reward.channels.NAME SOURCE")
+        channels = {"correct": "math"} | reward.get("channels", {})
+        if reward.get("remote_url") and reward.get("model_name_or_path"):
+            raise ValueError("--reward.remote_url and --reward.model_name_or_path both name the main reward. Give one.")
+        if reward.get("model_name_or_path"):
+            channels["correct"] = f"model:{reward['model_name_or_path']}"
+        channels["correct"] = reward.get("remote_url") or channels["correct"]
+        if method_type(method.get("name")).uses_all_channels and sum(map(bool, channels.values())) == 1:
+            channels.setdefault("length", "length")
+        return values | {"reward": reward | {"channels": channels}}
+
     @field_validator("method", mode="before")
     @classmethod
     def _by_name(cls, values: Any) -> Any:
@@ -222,7 +324,42 @@ class Settings(Strict):
             raise ValueError("--actor.adam.betas must lie between 0 and 1")
         if self.actor.num_nodes > 1 and self.actor.num_gpus_per_node is None:
             raise ValueError("--actor.num_nodes needs --actor.num_gpus_per_node. Give neither to use every GPU.")
+        if self.problems_per_draw < self.rollout.batch_size:
+            raise ValueError("--rollout.filter_groups_from cannot be less than --rollout.batch_size")
+        if objection := self.method.objection(self._typical_group()):
+            raise ValueError(
+                f"{objection}. The main reward is {without_secrets(self.reward.channels['correct'] or '')}."
+            )
         return self
+
+    def _typical_group(self) -> Group:
+        """Values that the channels are known to take, for the method to object to before anything is sampled."""
+        reward, channels = self.reward, {}
+        for name, source in reward.sources.items():
+            is_score = source.kind == "model" or source.target == "tool_call"
+            channels[name] = np.array([0.5 if name in reward.shaped_channels else -0.5 if is_score else 0.0])
+        return Group("", np.ones(1), channels)
+
+    def defaults(self) -> dict[str, Any]:
+        """What each setting is when nobody sets it, under the same method. Constants without a default stay."""
+        method = {
+            name: field.default for name, field in type(self.method).model_fields.items() if not field.is_required()
+        }
+        return Settings.model_construct(run_dir="", method=self.method.model_copy(update=method)).model_dump(
+            mode="json"
+        )
+
+    @property
+    def length_limit(self) -> int:
+        return self.reward.length_limit or max(self.rollout.max_new_tokens // 2, 1)
+
+    @property
+    def problems_per_draw(self) -> int:
+        return self.rollout.filter_groups_from or self.rollout.batch_size
+
+    @property
+    def responses_per_step(self) -> int:
+        return self.rollout.batch_size * self.rollout.n_samples_per_prompt
 
     @property
     def ranks(self) -> int | None:
@@ -236,10 +373,9 @@ class Settings(Strict):
     @property
     def updates_per_step(self) -> int:
         """The last update of a pass is short if train.batch_size does not divide the responses."""
-        responses = self.rollout.batch_size * self.rollout.n_samples_per_prompt
-        return math.ceil(responses / self.train.batch_size) * self.train.max_epochs
+        return math.ceil(self.responses_per_step / self.train.batch_size) * self.train.max_epochs
 
     def total_steps(self, problem_count: int) -> int:
         """Each episode leaves out the problems that do not fill a last step; its shuffle decides which."""
-        steps = problem_count // self.rollout.batch_size * self.train.num_episodes
+        steps = problem_count // self.problems_per_draw * self.train.num_episodes
         return min(steps, self.train.max_steps or steps)

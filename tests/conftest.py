@@ -33,9 +33,9 @@ def _plain_logging():
 @pytest.fixture(scope="session")
 def cluster():
     """One Ray for all tests, with four logical GPUs. Runs on it pass `device: cpu`."""
-    from openrlhf_lapo.cluster import connect
+    from openrlhf_lapo.cluster import connect, keeping_workers
 
-    with connect(cpus=1, gpus=4):
+    with connect(cpus=1, gpus=4), keeping_workers():
         yield
 
 

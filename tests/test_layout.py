@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.training.inputs import Inputs
-from openrlhf_lapo.training.loop import Trainer, train
+from openrlhf_lapo.training.loop import train
+from openrlhf_lapo.training.trainer import Trainer
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -32,13 +33,13 @@ def test_each_rank_shares_its_own_gpu_with_an_engine_that_gets_the_new_weights(c
     settings, run = toy_task.settings(toy, tmp_path, more), RunFolder(tmp_path)
     run.claim({})
     with ExitStack() as stack:
-        trainer = Trainer.start(stack, settings, Inputs.gather(settings), run, None)
-        pool = trainer.sampler.pool
+        trainer = Trainer(stack, Inputs(settings), run, None)
+        pool = trainer.rollouts.pool
         ranks, engines = (
             ray.get([actor.__ray_call__.remote(describe) for actor in group.actors])
             for group in (trainer.learners, pool)
         )
-        trainer.run_steps(1, 2)
+        trainer.run_until(2)
         pool.wake(trainer.learners.export_weights())
         prompt = trainer.inputs.prompts.encode(["12%2<think>"])[0]
         # Requests are dealt in turn, so each engine gets four.

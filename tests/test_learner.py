@@ -156,7 +156,7 @@ def test_the_export_and_the_restored_learner_equal_the_trained_one(learners, mod
     synced = AutoModelForCausalLM.from_pretrained(models / name, dtype=torch.bfloat16)
     ids = torch.arange(30)[None]
     before = synced(ids).logits
-    for key, weight in ray.get(learners.export_weights()):
+    for key, weight in ray.get(learners.export_weights()[-1]):
         synced.get_parameter(key).data.copy_(weight)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert exported.dtype == torch.bfloat16
@@ -177,3 +177,70 @@ def test_rotary_frequencies_stay_in_fp32(learners, models):
         learners.load(configure(zero), models / "policy", 1)
         dtypes = on_ranks(learners, lambda rank: {b.dtype for m in (rank.policy, rank.reference) for b in m.buffers()})
         assert dtypes == {torch.float32}
+
+
+def plain_gradient(models, samples, lessons, settings):
+    """One sequence at a time, with whole logits and no DeepSpeed."""
+    policy, reference = (AutoModelForCausalLM.from_pretrained(models / name) for name in ("policy", "reference"))
+    for sample in [*samples, *lessons]:
+        ids, start = torch.tensor(sample.token_ids)[None].long(), sample.prompt_length
+        ours, theirs = (
+            torch.distributions.Categorical(logits=m(ids).logits[0, start - 1 : -1]) for m in (policy, reference)
+        )
+        logprobs = ours.log_prob(ids[0, start:])
+        loss = -sample.advantage * logprobs
+        if not sample.taught and (sample.advantage or not settings.train.skip_tied_groups):
+            gap = theirs.log_prob(ids[0, start:]).detach() - logprobs
+            loss += settings.algo.kl.init_coef * (gap.exp() - 1 - gap) - settings.actor.entropy_coef * ours.entropy()
+        (loss.sum() / sum(one.response_length for one in samples)).backward()
+    return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()]).numpy()
+
+
+@both_zero_stages
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"actor.entropy_coef": 0.3},
+        {"algo.kl.init_coef": 0},
+        {"train.skip_tied_groups": True},
+        {"ds.adam_offload": True},
+    ],
+    ids=["entropy", "ties skipped exactly", "ties skipped on request", "offload"],
+)
+def test_an_update_with_lessons_has_the_plain_gradient(learners, models, zero, more):
+    samples, lessons = make_samples(16), [replace(s, advantage=8.0, taught=True) for s in make_samples(3, seed=1)]
+    settings = configure(zero, {"ds.param_dtype": "fp32", "actor.max_norm": 0, "train.max_tokens_per_gpu": 150} | more)
+    if settings.algo.kl.init_coef:
+        load(learners, settings, models)
+    else:
+        learners.load(settings, models / "policy", 1)
+    metrics = learners.learn(samples, lessons)
+    assert distance(state(learners)[1], plain_gradient(models, samples, lessons, settings)) < 1e-5
+    nats = np.log(384) * np.mean([lesson.response_length for lesson in lessons])
+    assert metrics["declaration_loss"] == pytest.approx(nats, rel=0.1)
+
+
+@both_zero_stages
+def test_an_offloaded_optimiser_takes_over_a_checkpoint_and_skips_a_bad_gradient(learners, models, tmp_path, zero):
+    common = {"actor.adam.lr": 1e-3, "train.max_tokens_per_gpu": 150, "actor.adam.eps": 1e-5}
+    good, bad = make_samples(32, seed=1), [replace(sample, advantage=float("nan")) for sample in make_samples(16)]
+    load(learners, configure(zero, common), models)
+    learners.learn(make_samples(16))
+    learners.save(tmp_path / "state", tmp_path / "model")
+    start = state(learners)[0]
+    learners.learn(good)
+    expected = state(learners)[0]
+
+    load(learners, configure(zero, common | {"ds.adam_offload": True}), models)
+    learners.restore(tmp_path / "state")
+    assert learners.learn(bad + good)["skipped_updates"] == 1
+    assert distance(state(learners)[0] - start, expected - start) < 0.02
+
+
+def test_ranks_finish_an_update_of_which_everything_is_skipped(learners, models):
+    load(learners, configure(2, {"train.skip_tied_groups": True}), models)
+    probe = np.zeros(1, np.float32)
+    tied = [replace(sample, advantage=0.0, sampler_logprobs=probe) for sample in make_samples(16)]
+    metrics = learners.learn(tied)
+    assert (metrics["updates"], metrics["grad_norm"]) == (1, 0)
+    assert metrics["logprob_gap"] == pytest.approx(np.log(384), rel=0.1)

@@ -72,13 +72,15 @@ def test_vllm_still_keeps_a_stale_tied_head_on_cpu(cluster, tmp_path):
     import ray
     from test_sampling import engine_config, pool_of, sample
 
-    from openrlhf_lapo.sampling.base import Weights
+    from openrlhf_lapo.training.weights import CopiedWeights
 
     random_model(tmp_path / "old", 0, tie_word_embeddings=True)
     new = random_model(tmp_path / "new", 1, tie_word_embeddings=True)
     with pool_of("vllm", engine_config(tmp_path / "old")) as pool:
         pool.sleep()
         ray.get(pool.actors[0].__ray_call__.remote(lambda _: setattr(patches, "refresh_tied_head", id)))
-        pool.wake(ray.put(Weights((name, weight.to(torch.bfloat16)) for name, weight in new.named_parameters())))
+        pool.wake(
+            [ray.put(CopiedWeights((name, weight.to(torch.bfloat16)) for name, weight in new.named_parameters()))]
+        )
         (rollout,) = sample(pool, [[5, 6, 7]])
     assert abs(rollout.logprobs - plain_logprobs(new, [5, 6, 7], rollout.token_ids.tolist())).mean() > 0.3

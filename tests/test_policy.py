@@ -1,19 +1,23 @@
 import json
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy_task import plain_logprobs, random_model
-from transformers import AutoConfig
 
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.models import TRAINABLE_TYPES, Model
 from openrlhf_lapo.training import attention, logprobs
 from openrlhf_lapo.training.plan import Sample
-from openrlhf_lapo.training.policy import MODEL_TYPES, PackedActor, PackedBatch, check_supported
+from openrlhf_lapo.training.policy import PackedActor, PackedBatch
+from openrlhf_lapo.training.weights import SharedWeights
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", TRAINABLE_TYPES)
 def test_packed_logprobs_equal_those_of_each_sequence_alone(tmp_path, model_type):
     plain = random_model(tmp_path, model_type=model_type)
     rng = np.random.default_rng(0)
@@ -77,28 +81,68 @@ def test_the_flash_call_fits_pytorchs_operator_and_has_a_gradient():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_flash_attention_equals_padded_attention():
+def test_flash_attention_equals_attention_by_sequence():
     states, boundaries = attention_inputs("cuda")
     upstream, results = torch.randn_like(states[0]), []
-    for attend in (attention.flash, attention.padded):
+    for attend in (attention.flash, attention.by_sequence):
         output = attend(*states, boundaries, 0.1)
         results.append([output, *torch.autograd.grad(output, states, upstream)])
     for ours, plain in zip(*results, strict=True):
         assert (ours - plain).float().norm() < 0.02 * plain.float().norm()
 
 
-def test_models_that_the_learner_would_get_wrong_are_refused():
+def configured(folder, **values):
+    (folder / "config.json").write_text(json.dumps(values))
+    return Model(folder)
+
+
+def test_models_that_the_learner_would_get_wrong_are_refused(tmp_path):
     with pytest.raises(InputError, match="type gemma2"):
-        check_supported(AutoConfig.for_model("gemma2"), 100)
-    check_supported(AutoConfig.for_model("mistral", sliding_window=4096), 4096)
+        configured(tmp_path, model_type="gemma2").require_trainable()
+    windowed = configured(tmp_path, model_type="mistral", sliding_window=4096)
+    windowed.require_full_attention(4096)
     with pytest.raises(InputError, match="sliding window"):
-        check_supported(AutoConfig.for_model("mistral", sliding_window=4096), 5120)
+        windowed.require_full_attention(5120)
 
 
 def test_a_window_that_the_model_names_but_does_not_use_is_no_obstacle(tmp_path):
     """As in the configurations of Qwen2.5 and its descendants."""
-    values = {"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 21}
-    (tmp_path / "config.json").write_text(json.dumps(values))
-    config = AutoConfig.from_pretrained(tmp_path)
-    check_supported(config, 5120)
-    assert set(config.layer_types) == {"full_attention"}
+    model = configured(
+        tmp_path, model_type="qwen2", sliding_window=4096, use_sliding_window=False, max_window_layers=21
+    )
+    model.require_full_attention(5120)
+    assert set(model.config.layer_types) == {"full_attention"}
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_chunked_entropy_and_its_gradient_equal_the_plain_ones(monkeypatch, temperature):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * 50)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(30, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
+    targets, upstream = torch.randint(50, (30,)), torch.randn(2, 30)
+    plain = torch.distributions.Categorical(logits=hidden @ weight.T / temperature)
+    expected = torch.stack([plain.log_prob(targets), plain.entropy()])
+    ours = logprobs.token_logprobs(hidden, weight, targets, temperature, entropy=True)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    gradients = (torch.autograd.grad(values, (hidden, weight), upstream) for values in (ours, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_shared_weights_are_views_of_one_handle_for_each_buffer():
+    """On CPUs the buffer is pickled, and on GPUs it is a CUDA IPC handle."""
+    flat, alone = torch.arange(20.0).bfloat16(), torch.nn.Parameter(torch.ones(3))
+    named = {"first": flat[2:8].view(2, 3), "second": flat[8:].view(4, 3).T, "alone": alone}
+    shared = pickle.loads(pickle.dumps(SharedWeights(named.items())))
+    assert len(shared._buffers) == 2
+    torch.testing.assert_close(dict(shared), named)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_another_process_reads_shared_weights_from_the_gpu():
+    flat = torch.arange(20.0, device="cuda")
+    shared = pickle.dumps(SharedWeights([("weight", flat[8:].view(4, 3))]))
+    flat += 1
+    torch.cuda.synchronize()
+    program = "import pickle, sys; print(dict(pickle.load(sys.stdin.buffer))['weight'].sum().item())"
+    printed = subprocess.run([sys.executable, "-c", program], input=shared, capture_output=True, check=True).stdout
+    assert float(printed) == flat[8:].sum().item()

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from openrlhf_lapo.checkpoints import Progress
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.files import locked
 from openrlhf_lapo.methods.records import BudgetTable
@@ -22,7 +23,7 @@ def run(tmp_path):
 
 
 def save(run, step, keep=2):
-    with run.new_checkpoint(step, 1, keep) as checkpoint:
+    with run.new_checkpoint(Progress(step), 1, keep) as checkpoint:
         BudgetTable().write(checkpoint.budgets_file)
 
 
@@ -50,7 +51,7 @@ def test_a_folder_of_other_files_is_refused(tmp_path, name):
 
 def test_a_failed_save_leaves_the_last_checkpoint_even_when_one_is_kept(run):
     save(run, 1, keep=1)
-    with pytest.raises(OSError, match="full"), run.new_checkpoint(2, 1, 1):
+    with pytest.raises(OSError, match="full"), run.new_checkpoint(Progress(2), 1, 1):
         raise OSError("the disk is full")
     assert run.latest_checkpoint().state["step"] == 1
     for step in (2, 3, 4):

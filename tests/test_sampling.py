@@ -14,11 +14,12 @@ from transformers import GenerationConfig
 from openrlhf_lapo.cluster import reserve
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.models import Model
-from openrlhf_lapo.sampling.base import EngineConfig, Request, Sampling, Weights
+from openrlhf_lapo.sampling.base import EngineConfig, Request, Sampling
 from openrlhf_lapo.sampling.pool import Queue, SamplerPool
 from openrlhf_lapo.sampling.transformers_engine import TransformersEngine, draw
 from openrlhf_lapo.sampling.vllm_engine import GIB, engine_arguments, memory_share
 from openrlhf_lapo.settings import Vllm
+from openrlhf_lapo.training.weights import CopiedWeights
 
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
 # The long prompt fills several of vLLM's cache blocks, so a prefix cached under old weights would show.
@@ -70,7 +71,7 @@ def test_logprobs_follow_the_weights_through_sleep_and_wake(cluster, tmp_path, k
         assert worst_gap(pool, models[0], temperature) < 0.03
         for before, after in pairwise(models):
             pool.sleep()
-            pool.wake(ray.put(Weights((name, weight.bfloat16()) for name, weight in after.named_parameters())))
+            pool.wake([ray.put(CopiedWeights((name, weight.bfloat16()) for name, weight in after.named_parameters()))])
             assert worst_gap(pool, after, temperature) < 0.03
             assert worst_gap(pool, before, temperature) > 0.3
 

@@ -93,7 +93,7 @@ def test_a_users_recipe_extends_a_shipped_one(capsys, tmp_path):
         ("lapo_stage1 --rollout.batchsize 4", "Did you mean --rollout.batch_size?"),
         ("lapo_stage1 --rolout.batch_size 4", "Did you mean --rollout.batch_size?"),
         ("lapo_stage1 --method.beta 1", "no setting --method.beta"),
-        ("lapo_stage1 --method.name lapo", "Choose from lapo_d"),
+        ("lapo_stage1 --method.name lapo", "Choose from acc_only, lapo_d"),
         ("lapo_stage1 --method lapo_i", "--method and --method."),
         ("lapo_stage2 --method.sigma 0", "--method.sigma '0': input should be greater than 0"),
         ("lapo_stage1 --actor.adam.lr nan", "finite"),

@@ -20,7 +20,8 @@ from openrlhf_lapo.problems.problem import Problem, write_problems
 from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.sampling.pool import SamplerPool
 from openrlhf_lapo.training.inputs import Inputs
-from openrlhf_lapo.training.loop import problems_of_step, train
+from openrlhf_lapo.training.loop import train
+from openrlhf_lapo.training.trainer import problems_of_draw
 
 SHAPING = {"lapo_stage1": {"method.decay": 4}, "lapo_stage2": {"method.sigma": 4}}
 
@@ -140,7 +141,7 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused(runs, toy):
 
 def test_episodes_visit_each_problem_once_in_a_new_order(toy):
     settings = stage(toy, toy, 1)
-    steps = [problems_of_step(toy_task.PROBLEMS, step, settings)[1] for step in (1, 2, 3, 4)]
+    steps = [problems_of_draw(toy_task.PROBLEMS, step, settings)[1] for step in (1, 2, 3, 4)]
     assert len({*steps[0], *steps[1]}) == len({*steps[2], *steps[3]}) == 8
     assert steps[:2] != steps[2:]
 
@@ -154,7 +155,7 @@ def test_stage_2_takes_a_model_whose_budgets_were_measured(cluster, toy, tmp_pat
     assert main(command) == 0
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert {line["id"] for line in printed} == {problem.id for problem in toy_task.PROBLEMS}
-    budgets = Inputs.gather(stage(toy, tmp_path, 2, start | {"budgets.path": output})).budgets
+    budgets = Inputs(stage(toy, tmp_path, 2, start | {"budgets.path": output})).budgets
     assert {key: budget.n for key, budget in budgets.items()} == {line["id"]: line["n"] for line in printed}
     assert any(budget.solved and budget.n < 20 for budget in budgets.values())
     assert main(command) == 2, "an existing table is never overwritten"
@@ -173,8 +174,8 @@ def test_long_prompts_and_unreachable_budgets_are_counted_before_training(toy, t
     BudgetTable({problem.id: Budget(50, True) for problem in toy_task.PROBLEMS[:3]}).write(tmp_path / "budgets.json")
     more = {"data.prompt_dataset": tmp_path / "problems.jsonl", "budgets.path": tmp_path / "budgets.json"}
     with caplog.at_level(logging.WARNING):
-        inputs = Inputs.gather(stage(toy, tmp_path, 2, more | {"actor.model_name_or_path": toy / "model"}))
-    assert inputs.problems == toy_task.PROBLEMS
+        inputs = Inputs(stage(toy, tmp_path, 2, more | {"actor.model_name_or_path": toy / "model"}))
+        assert inputs.problems == toy_task.PROBLEMS
     assert "2 of 11 prompts exceed the prompt cap of 44 tokens" in caplog.text
     assert "3 budgets exceed --rollout.max_new_tokens 20" in caplog.text
 
@@ -199,7 +200,7 @@ def test_a_run_that_cannot_work_is_refused_with_the_cause(cluster, toy, tmp_path
 
 def test_a_broken_grader_stops_the_run(cluster, toy, tmp_path, monkeypatch):
     write_problems(tmp_path / "roots.jsonl", [Problem("", p.question, "\\log_2 1") for p in toy_task.PROBLEMS])
-    monkeypatch.setattr("openrlhf_lapo.grading.pool._WORKER_PROGRAM", "raise SystemExit(3)")
+    monkeypatch.setattr("openrlhf_lapo.grading.worker._PROGRAM", "raise SystemExit(3)")
     with pytest.raises(GraderError):
         train(stage(toy, tmp_path, 1, {"data.prompt_dataset": tmp_path / "roots.jsonl"}))
     assert RunFolder(tmp_path / "1").metrics() == []

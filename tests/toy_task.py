@@ -70,7 +70,7 @@ def random_model(folder, seed=0, model_type="qwen2", **changes):
     tokenizer = make_tokenizer()
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    tokens = {"vocab_size": 320, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    tokens = {"vocab_size": 384, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     config = AutoConfig.for_model(model_type, **sizes | heads | tokens | {"initializer_range": 0.1} | changes)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)

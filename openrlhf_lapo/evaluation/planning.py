@@ -12,7 +12,7 @@ from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
 from openrlhf_lapo.evaluation.results import EVAL_FOLDER, VERSION, EvalFolder
 from openrlhf_lapo.files import json_lines, write_json, write_text
 from openrlhf_lapo.models import MODEL_FOLDER, local_model
-from openrlhf_lapo.problems.benchmarks import Benchmark
+from openrlhf_lapo.problems.benchmarks import Benchmark, load_benchmark
 
 
 def default_folder(model: str, name: str | None = None) -> Path:
@@ -24,6 +24,13 @@ def default_folder(model: str, name: str | None = None) -> Path:
     if path.parent.parent.name == "checkpoints":
         return path.parents[2] / EVAL_FOLDER / "-".join(filter(None, (path.parent.name, name)))
     return path.parent / EVAL_FOLDER / (name or "")
+
+
+def load_benchmarks(sources: Sequence[str], protocol: Protocol, folder: Path | None = None) -> list[Benchmark]:
+    benchmarks = [load_benchmark(source, folder, protocol.seed, protocol.answers) for source in dict.fromkeys(sources)]
+    if len({benchmark.name for benchmark in benchmarks}) < len(benchmarks):
+        raise InputError("two of --benchmarks have the same name before the extension. Rename one.")
+    return benchmarks
 
 
 def record_plan(
@@ -70,7 +77,7 @@ def _check_same(
 ) -> None:
     differences = [
         f"--{key} was {json.dumps(value)} and is now {json.dumps(new['protocol'][key])}"
-        for key, value in old["protocol"].items()
+        for key, value in Protocol(**old["protocol"]).model_dump().items()
         if value != new["protocol"][key]
     ]
     if old["model"]["fingerprint"] != new["model"]["fingerprint"]:

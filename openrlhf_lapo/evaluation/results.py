@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Scored:
     declared: int | None
     """The budget that the response itself declares, if it does."""
     response: str
+    channels: dict[str, float] | None = None
+    """The tool-calling rewards, under that grader."""
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -41,7 +43,7 @@ class Scored:
 class EvalFolder:
     """`evaluation.json` holds:
 
-    model       name, fingerprint, base_model, and method and step (null unless trained here)
+    model       name, fingerprint, base_model, and method and step (null unless trained here); see Model.origin
     protocol    the fields of `Protocol`
     benchmarks  by name: source, rows, expected_rows (or null), problems (fewer than rows in a subset),
                 samples_per_problem, fingerprint
@@ -115,6 +117,7 @@ class EvalFolder:
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
             for scored in responses:
-                file.write(json.dumps(asdict(scored)).encode() + b"\n")
+                line = {key: value for key, value in vars(scored).items() if value or key != "channels"}
+                file.write(json.dumps(line).encode() + b"\n")
                 file.flush()
             os.fsync(file.fileno())

@@ -14,12 +14,12 @@ from openrlhf_lapo.evaluation.protocol import Protocol
 from openrlhf_lapo.evaluation.results import EvalFolder, Scored
 from openrlhf_lapo.evaluation.scoring import score, write_summary
 from openrlhf_lapo.files import locked
-from openrlhf_lapo.grading.pool import Grader
+from openrlhf_lapo.grading.judges import open_judge
 from openrlhf_lapo.methods.lapo import Internalization
 from openrlhf_lapo.models import Model
 from openrlhf_lapo.problems.benchmarks import Benchmark
 from openrlhf_lapo.problems.problem import digest
-from openrlhf_lapo.problems.prompts import PromptBuilder
+from openrlhf_lapo.problems.prompts import Declaration, LengthRequest, PromptBuilder
 from openrlhf_lapo.sampling.base import EngineConfig, Request, Sampling
 from openrlhf_lapo.sampling.graded import GradedSampler
 from openrlhf_lapo.sampling.pool import SamplerPool
@@ -60,10 +60,9 @@ class Evaluation:
     def _sample(self, model: Model, folder: EvalFolder, missing: set[tuple[str, str, int]]) -> Iterator[Scored]:
         protocol, entries = self.protocol, folder.record["benchmarks"]
         items = {(name, item.id): item for name in entries for item in folder.items(name)}
-        injected = protocol.inject_tokens
-        declaration = Internalization(guidance="outside").declaration(None, injected) if injected else None
+        declaration = _declaration(model, protocol.inject_tokens)
         builder = PromptBuilder(model.tokenizer, protocol.prompt_template)
-        prompts = dict(zip(items, builder.ids([item.question for item in items.values()], declaration), strict=True))
+        prompts = dict(zip(items, builder.ids_of(list(items.values()), declaration), strict=True))
         context = model.require_context(max(map(len, prompts.values())), protocol.max_new_tokens)
 
         # The sets with most samples are the hardest, and starting on them keeps the last long responses few.
@@ -74,8 +73,16 @@ class Evaluation:
         ]
         golds = [items[key[:2]].gold for key in keys]
         sampling = Sampling(protocol.max_new_tokens, protocol.temperature, protocol.top_p)
-        with reserve(self.gpus, cpu_only=self.device == "cpu") as slots, Grader() as grader:
+        with reserve(self.gpus, cpu_only=self.device == "cpu") as slots, open_judge(protocol.grader) as grader:
             pool = SamplerPool(slots, self.sampler, EngineConfig.of(model, protocol.dtype, context, self.vllm))
             for index, response in GradedSampler(pool, grader, model.tokenizer).stream(requests, golds, sampling):
-                truncated = response.rollout.truncated
-                yield score(*keys[index], golds[index], response.text, response.length, truncated, response.verdict)
+                key, gold, cut = keys[index], golds[index], response.rollout.truncated
+                yield score(*key, gold, response.text, response.length, cut, response.verdict, protocol.grader)
+
+
+def _declaration(model: Model, injected: int | None) -> Declaration | None:
+    if own := model.origin.get("prompt"):
+        declaration = LengthRequest(**own).declaration(injected)
+        logger.info("As in its training, each prompt says: %s", declaration.text)
+        return declaration
+    return Internalization(guidance="outside").declaration(None, injected) if injected else None

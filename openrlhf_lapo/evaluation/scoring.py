@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.evaluation.protocol import default_samples
+from openrlhf_lapo.evaluation.protocol import Protocol, default_samples
 from openrlhf_lapo.evaluation.results import VERSION, EvalFolder, Scored
 from openrlhf_lapo.evaluation.summary import summarize
 from openrlhf_lapo.files import locked, publish, read_json_lines, write_json
-from openrlhf_lapo.grading.pool import Grader, Verdict
+from openrlhf_lapo.grading.judges import open_judge
+from openrlhf_lapo.grading.pool import Verdict
+from openrlhf_lapo.grading.tools import TOOL_CHANNELS
 from openrlhf_lapo.methods.lapo import declared_budget
 from openrlhf_lapo.problems.benchmarks import NAMED
 
@@ -38,9 +40,13 @@ def score(
     tokens: int,
     truncated: bool | None,
     verdict: Verdict,
+    grader: str,
 ) -> Scored:
     correct, answer, timed_out, declared = verdict.correct, verdict.answer, verdict.timed_out, declared_budget(response)
-    return Scored(benchmark, id, sample, gold, tokens, truncated, correct, answer, timed_out, declared, response)
+    rewards = {name: reward(gold, response) for name, reward in TOOL_CHANNELS.items()} if grader != "math" else None
+    return Scored(
+        benchmark, id, sample, gold, tokens, truncated, correct, answer, timed_out, declared, response, rewards
+    )
 
 
 def write_summary(folder: EvalFolder) -> dict[str, Any]:
@@ -50,9 +56,9 @@ def write_summary(folder: EvalFolder) -> dict[str, Any]:
     return summary
 
 
-def score_file(path: Path | str) -> dict[str, Any]:
+def score_file(path: Path | str, grader: str = "math") -> dict[str, Any]:
     """Grades saved responses, of any subset of problems and samples."""
-    return _summary(_graded(_read(path)))
+    return _summary(_graded(_read(path), grader))
 
 
 def regrade(folder: EvalFolder) -> dict[str, Any]:
@@ -61,7 +67,8 @@ def regrade(folder: EvalFolder) -> dict[str, Any]:
         fresh = EvalFolder(folder.path)
         fresh.responses_file = folder.path / ".responses.partial"
         fresh.responses_file.unlink(missing_ok=True)
-        fresh.append(_graded(_Ungraded(*(getattr(old, key) for key in _Ungraded._fields)) for old in folder.saved()))
+        saved = (_Ungraded(*(getattr(old, key) for key in _Ungraded._fields)) for old in folder.saved())
+        fresh.append(_graded(saved, Protocol(**folder.record["protocol"]).grader))
         publish(fresh.responses_file, folder.responses_file)
         return write_summary(folder)
 
@@ -80,11 +87,11 @@ def _summary(responses: Iterable[Scored]) -> dict[str, Any]:
     return {"version": VERSION, **summary, "subset": bool(short)}
 
 
-def _graded(responses: Iterator[_Ungraded]) -> Iterator[Scored]:
-    with Grader() as grader:
+def _graded(responses: Iterator[_Ungraded], grader: str) -> Iterator[Scored]:
+    with open_judge(grader) as judge:
         while batch := list(islice(responses, 1024)):
-            verdicts = grader.grade((response.gold, response.response) for response in batch)
-            yield from (score(*response, verdict) for response, verdict in zip(batch, verdicts, strict=True))
+            verdicts = judge.grade((response.gold, response.response) for response in batch)
+            yield from (score(*one, verdict, grader) for one, verdict in zip(batch, verdicts, strict=True))
 
 
 def _read(path: Path | str) -> Iterator[_Ungraded]:

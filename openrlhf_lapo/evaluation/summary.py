@@ -38,7 +38,7 @@ def tally(responses: Iterable[Scored]) -> dict[str, Problems]:
     found: dict[str, dict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
     for scored in responses:
         found[scored.benchmark][scored.id].append(
-            Outcome._make(getattr(scored, name, None) for name in Outcome._fields)
+            Outcome._make(getattr(scored, name) for name in Outcome._fields)
         )
     if not found:
         raise InputError("there are no responses to score. Give at least one.")

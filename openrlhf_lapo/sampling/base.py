@@ -48,7 +48,9 @@ class EngineConfig:
             "cache_bytes": model.cached_values_per_token * width * context_tokens * vllm.max_num_seqs,
             "learner_bytes": learner_bytes,
         }
-        return cls(model.path, dtype, model.stop_ids, context_tokens, **vllm.model_dump() | sizes)
+        return cls(
+            model.path, dtype, model.stop_ids, context_tokens, **vllm.model_dump(exclude={"sync_with_ray"}) | sizes
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Request:
     prompt_ids: list[int]
     seed: int
     with_logprobs: bool = False
+    expected_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,20 +76,8 @@ class Rollout:
         return cls(np.array(token_ids, dtype=np.int32), token_ids[-1] not in config.stop_ids, values)
 
 
-class Weights:
-    """A model's parameters as NumPy bytes, which Ray stores as one object and each engine reads without a copy."""
-
-    def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        self._entries: dict[str, tuple[Any, torch.dtype]] = {
-            name: (tensor.detach().to("cpu", copy=True).view(torch.uint8).numpy(), tensor.dtype)
-            for name, tensor in tensors
-        }
-
-    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, (array, dtype) in self._entries.items():
-            yield name, torch.from_numpy(array).view(dtype)
-
-
+Weights = Iterable[tuple[str, torch.Tensor]]
+"""A model's parameters, by name."""
 Take = Callable[[int], list[tuple[int, Request]]]
 """Gives up to so many numbered requests. Fewer means that no more will come."""
 Finished = list[tuple[int, Rollout]]

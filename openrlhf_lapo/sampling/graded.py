@@ -1,12 +1,11 @@
-"""Samples a group of responses for each problem, and grades them while sampling goes on."""
+"""Samples responses, and grades them while sampling goes on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from openrlhf_lapo.grading.pool import Grader, Verdict
+from openrlhf_lapo.grading.judges import Judge
+from openrlhf_lapo.grading.pool import Verdict
 from openrlhf_lapo.sampling.base import Request, Rollout, Sampling
 from openrlhf_lapo.sampling.pool import SamplerPool
 
@@ -25,7 +24,7 @@ class Response:
 @dataclass(frozen=True)
 class GradedSampler:
     pool: SamplerPool
-    grader: Grader
+    grader: Judge
     tokenizer: Any
 
     def stream(
@@ -37,17 +36,3 @@ class GradedSampler:
             verdicts = self.grader.grade((golds[index], text) for (index, _), text in zip(finished, texts, strict=True))
             for (index, rollout), text, verdict in zip(finished, texts, verdicts, strict=True):
                 yield index, Response(rollout, text, verdict)
-
-    def sample(
-        self,
-        golds: Sequence[str],
-        prompts: Sequence[list[int]],
-        group_size: int,
-        sampling: Sampling,
-        seed: Sequence[int],
-    ) -> list[list[Response]]:
-        """A group for each prompt, in order."""
-        seeds = np.random.default_rng(seed).integers(2**63, size=len(prompts) * group_size).tolist()
-        requests = [Request(prompts[index // group_size], seed) for index, seed in enumerate(seeds)]
-        responses = dict(self.stream(requests, [gold for gold in golds for _ in range(group_size)], sampling))
-        return [[responses[group * group_size + i] for i in range(group_size)] for group in range(len(prompts))]

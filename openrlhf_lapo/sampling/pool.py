@@ -10,8 +10,9 @@ from typing import Any
 
 import ray
 
-from openrlhf_lapo.cluster import Slots, enter_slot, get
+from openrlhf_lapo.cluster import Slots, enter_slot
 from openrlhf_lapo.sampling.base import Engine, EngineConfig, Finished, Request, Sampling, Weights
+from openrlhf_lapo.watch import first_ready, get, watch
 
 _SEND_EVERY_S = 0.5
 
@@ -50,7 +51,7 @@ class Sampler:
         own, taken = Queue(source) if isinstance(source, list) else None, itertools.count()
 
         def take(count: int) -> list[tuple[int, Request]]:
-            batch = own.take(count) if own else get(source.take.remote(count))
+            batch = own.take(count) if own else ray.get(source.take.remote(count))
             return [(i, replace(r, with_logprobs=True) if next(taken) < sampling.probes else r) for i, r in batch]
 
         unsent: Finished = []
@@ -76,23 +77,33 @@ class SamplerPool:
         if kind == "auto":
             kind = "vllm" if slots.device == "cuda" else "transformers"
         self._at_once = config.max_num_seqs
-        sampler = slots.remote(Sampler)
-        self.actors = [sampler.options(**slots.place(index)).remote() for index in range(slots.count)]
+
+        def start() -> list[Any]:
+            return [slots.remote(Sampler).options(**slots.place(index)).remote() for index in range(slots.count)]
+
+        # vLLM cannot be started twice in one process.
+        self.actors = start() if kind == "vllm" else slots.once("samplers", start)
+        watch("sampler", self.actors)
         self._started = [actor.start.remote(kind, config, slots.device, i) for i, actor in enumerate(self.actors)]
 
     @cached_property
     def _queue(self) -> Any:
-        return ray.remote(num_cpus=0)(Queue).remote()
+        queue = ray.remote(num_cpus=0)(Queue).remote()
+        watch("the samplers' queue", [queue])
+        return queue
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Finished]:
         """Yields requests' indices and rollouts as they finish.
 
         Requests that all fit at once are dealt in turn, which spreads each group, and so each long problem, over the
-        engines. More than that wait in one queue, in order, for whichever engine has room.
+        engines. More than that wait in one queue for whichever engine has room, those expected to be longest first.
         """
         get(self._started)
         count, numbered = len(self.actors), list(enumerate(requests))
-        if count == 1 or len(requests) <= count * self._at_once:
+        fit = len(requests) <= count * self._at_once
+        if not fit:
+            numbered.sort(key=lambda pair: -pair[1].expected_tokens)
+        if count == 1 or fit:
             sources = [numbered[first::count] for first in range(count)]
         else:
             get(self._queue.fill.remote(numbered))
@@ -102,7 +113,7 @@ class SamplerPool:
             for actor, source in zip(self.actors, sources, strict=True)
         ]
         while streams:
-            (stream,), _ = ray.wait(streams)
+            stream = first_ready(streams)
             reference = next(stream, None)
             if reference is None:
                 streams.remove(stream)
@@ -113,6 +124,6 @@ class SamplerPool:
         get(self._started)
         get([actor.sleep.remote() for actor in self.actors])
 
-    def wake(self, weights: Any) -> None:
-        """`weights` is a reference to `Weights` in Ray's store."""
-        get([actor.wake.remote(weights) for actor in self.actors])
+    def wake(self, weights: Sequence[Any]) -> None:
+        """`weights` has a reference in Ray's store for each engine."""
+        get([actor.wake.remote(own) for actor, own in zip(self.actors, weights, strict=True)])

@@ -1,84 +1,155 @@
-"""Gathers and checks a run's model, problems and budgets, before any GPU is taken."""
+"""A run's model, problems and budgets. Each is loaded and checked when it is first asked for, without a GPU."""
 
 import logging
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import distributions
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.methods.base import Budget, Group
+from openrlhf_lapo.methods.base import Budget
 from openrlhf_lapo.methods.records import BUDGETS_FILE, BudgetTable
 from openrlhf_lapo.models import Model
-from openrlhf_lapo.problems.benchmarks import Item, load_benchmark
-from openrlhf_lapo.problems.mix import DEFAULT_MIX, prepare_mix
-from openrlhf_lapo.problems.problem import Problem
-from openrlhf_lapo.problems.prompts import PromptBuilder
+from openrlhf_lapo.problems.benchmarks import NAMED, load_benchmark
+from openrlhf_lapo.problems.mix import DEFAULT_MIX, mix_counts, prepare_mix
+from openrlhf_lapo.problems.problem import Problem, digest, fingerprint
+from openrlhf_lapo.problems.prompts import Declaration, PromptBuilder
 from openrlhf_lapo.problems.reading import load_problems
-from openrlhf_lapo.sampling.base import EngineConfig, Sampling
-from openrlhf_lapo.sampling.graded import Response
-from openrlhf_lapo.settings import Eval, Rollout, Settings
+from openrlhf_lapo.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+_RECORDED_PACKAGES = {"openrlhf-lapo", "openrlhf", "torch", "deepspeed", "ray", "transformers", "vllm", "math-verify"}
+# Token ids take far more memory than their text.
+_PROMPTS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
 class Inputs:
-    model: Model
-    prompts: PromptBuilder
-    problems: list[Problem]
-    budgets: dict[str, Budget]
-    """The table that the run starts from."""
-    validation: list[Item]
-    training_context: int
-    """The most tokens that a prompt and its response come to, whatever budget is declared."""
-    sampler_context: int
-    """The same with validation."""
+    settings: Settings
 
-    @classmethod
-    def gather(cls, settings: Settings) -> "Inputs":
-        model = Model.find(settings.actor.model_name_or_path)
-        prompts = PromptBuilder(model.tokenizer, settings.data.prompt_template)
-        problems = _load_problems(settings)
-        budgets = _starting_budgets(settings, model, problems) if settings.method.needs_budgets else {}
-        problems, longest = _within_prompt_cap(settings, prompts, problems, budgets)
-        contexts, validation = [model.require_context(longest, settings.rollout.max_new_tokens)], []
-        if settings.eval.steps:
-            validation = load_benchmark(settings.eval.dataset).items[: settings.eval.max_samples]
-            longest = max(map(len, prompts.ids([item.question for item in validation])))
-            contexts.append(model.require_context(longest, settings.eval.max_new_tokens))
-        return cls(model, prompts, problems, budgets, validation, contexts[0], max(contexts))
+    @cached_property
+    def model(self) -> Model:
+        return Model.find(self.settings.actor.model_name_or_path)
 
-    def engine_config(self, settings: Settings, learner_bytes: int = 0) -> EngineConfig:
-        return EngineConfig.of(self.model, settings.ds.param_dtype, self.sampler_context, settings.vllm, learner_bytes)
+    @cached_property
+    def reward_models(self) -> dict[str, Model]:
+        sources = self.settings.reward.sources
+        return {
+            name: Model.find(source.target, policy=False) for name, source in sources.items() if source.kind == "model"
+        }
 
+    @cached_property
+    def prompts(self) -> PromptBuilder:
+        return PromptBuilder(self.model.tokenizer, self.settings.data.prompt_template)
 
-def sampling_of(section: Rollout | Eval, probes: int = 0) -> Sampling:
-    return Sampling(section.max_new_tokens, section.temperature, section.top_p, probes)
+    @cached_property
+    def listed_problems(self) -> list[Problem]:
+        """With those whose prompts are too long."""
+        data = self.settings.data
+        if Path(data.prompt_dataset) == DEFAULT_MIX and not DEFAULT_MIX.exists():
+            logger.info("Building the paper's training mix in %s", DEFAULT_MIX)
+            prepare_mix(DEFAULT_MIX)
+        return self._read(data.prompt_dataset, data.prompt_split, data.prompt_config)[: data.max_samples]
 
+    def _read(self, source: str, split: str | None = None, config: str | None = None) -> list[Problem]:
+        keys = {"question_key": self.settings.data.input_key, "answer_key": self.settings.data.label_key}
+        return load_problems(source, split=split, config=config, answers=self.settings.reward.answers, **keys)
 
-def make_group(problem: Problem, responses: Sequence[Response], budget: Budget | None, settings: Settings) -> Group:
-    strict = settings.reward.truncated_is_wrong
-    correct = [response.verdict.correct and not (strict and response.rollout.truncated) for response in responses]
-    lengths = [response.length for response in responses]
-    return Group(problem.id, np.array(lengths, dtype=float), {"correct": np.array(correct, dtype=float)}, budget)
+    @cached_property
+    def budgets(self) -> dict[str, Budget]:
+        """The table that the run starts from."""
+        needed = self.settings.method.needs_budgets
+        return _starting_budgets(self.settings, self.model, self.listed_problems) if needed else {}
 
+    @cached_property
+    def _prompt_lengths(self) -> list[int]:
+        """Whatever budget is declared."""
+        method, cap, problems = self.settings.method, self.settings.rollout.max_new_tokens, self.listed_problems
+        # Digits can merge in other ways in other numbers, so the trial declaration has a digit to spare.
+        widest = max([cap, *(budget.n for budget in self.budgets.values())]) * 10 + 9
+        declaration = method.declaration(Budget(widest, solved=True, lengths=(widest,)), cap)
+        parts = (problems[start : start + _PROMPTS_AT_ONCE] for start in range(0, len(problems), _PROMPTS_AT_ONCE))
+        return [len(ids) for part in parts for ids in self.prompts.ids_of(part, declaration)]
 
-def _load_problems(settings: Settings) -> list[Problem]:
-    data = settings.data
-    if Path(data.prompt_dataset) == DEFAULT_MIX and not DEFAULT_MIX.exists():
-        logger.info("Building the paper's training mix in %s", DEFAULT_MIX)
-        prepare_mix(DEFAULT_MIX)
-    problems = load_problems(
-        data.prompt_dataset,
-        split=data.prompt_split,
-        config=data.prompt_config,
-        question_key=data.input_key,
-        answer_key=data.label_key,
-    )
-    return problems[: data.max_samples]
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """Cutting a prompt would remove its question or its declaration, so such problems are left out."""
+        listed, lengths, limit = self.listed_problems, self._prompt_lengths, self.settings.max_prompt_tokens
+        kept = [problem for problem, length in zip(listed, lengths, strict=True) if length <= limit]
+        if len(kept) < len(listed):
+            message = (
+                f"{len(listed) - len(kept)} of {len(listed)} prompts exceed the prompt cap of {limit} tokens "
+                f"(--data.max_len minus --rollout.max_new_tokens); the longest has {max(lengths)}"
+            )
+            if not kept:
+                raise InputError(f"{message}. Raise --data.max_len.")
+            logger.warning("%s. They are left out.", message)
+        return kept
+
+    @cached_property
+    def total_steps(self) -> int:
+        settings = self.settings
+        if not (steps := settings.total_steps(len(self.problems))):
+            option = "filter_groups_from" if settings.rollout.filter_groups_from else "batch_size"
+            raise InputError(
+                f"{len(self.problems)} problems do not fill one step of --rollout.{option} "
+                f"{settings.problems_per_draw}. Lower it, or add problems."
+            )
+        return steps
+
+    @cached_property
+    def validation(self) -> list[Problem]:
+        options, kinds = self.settings.eval, {source.kind for source in self.settings.reward.sources.values()}
+        if not options.steps:
+            return []
+        if options.dataset not in NAMED and (self.settings.reward.answers != "math" or kinds != {"built_in"}):
+            return self._read(options.dataset)[: options.max_samples]
+        items = load_benchmark(options.dataset).items[: options.max_samples]
+        return [Problem(item.id, item.question, item.gold, item.messages, item.gold) for item in items]
+
+    @property
+    def validation_declaration(self) -> Declaration | None:
+        request = self.settings.method.evaluation_request(self.settings.rollout.max_new_tokens)
+        return request.declaration() if request else None
+
+    @cached_property
+    def training_context(self) -> int:
+        """The most tokens that a prompt and its response come to."""
+        fitting = [length for length in self._prompt_lengths if length <= self.settings.max_prompt_tokens]
+        return self.model.require_context(max(fitting, default=0), self.settings.rollout.max_new_tokens)
+
+    @cached_property
+    def sampler_context(self) -> int:
+        """The same with validation."""
+        if not self.validation:
+            return self.training_context
+        longest = max(map(len, self.prompts.ids_of(self.validation, self.validation_declaration)))
+        return max(self.training_context, self.model.require_context(longest, self.settings.eval.max_new_tokens))
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """What `config.json` holds."""
+        settings, origin = self.settings, self.model.origin
+        installed = {(package.name or "").replace("_", "-"): package for package in distributions()}
+        return {
+            "settings": settings.model_dump(mode="json"),
+            "base_model": origin["base_model"],
+            "started_from_base": origin["method"] is None,
+            "mix": mix_counts(Path(settings.data.prompt_dataset), self.problems),
+            "problems": len(self.problems),
+            "steps": self.total_steps,
+            "updates": self.total_steps * settings.updates_per_step,
+            "fingerprints": {
+                "data": fingerprint(self.problems),
+                "model": self.model.fingerprint(),
+                "budgets": digest(repr([(key, budget.n, budget.solved) for key, budget in self.budgets.items()])),
+                **{f"reward model {name}": model.fingerprint() for name, model in self.reward_models.items()},
+            },
+            "versions": {name: installed[name].version for name in sorted(_RECORDED_PACKAGES & installed.keys())},
+        }
 
 
 def _starting_budgets(settings: Settings, model: Model, problems: list[Problem]) -> dict[str, Budget]:
@@ -106,25 +177,3 @@ def _starting_budgets(settings: Settings, model: Model, problems: list[Problem])
     if over := sum(budget.n > cap for budget in budgets.values()):
         logger.warning("%d budgets exceed --rollout.max_new_tokens %d, so no response can meet them", over, cap)
     return budgets
-
-
-def _within_prompt_cap(
-    settings: Settings, prompts: PromptBuilder, problems: list[Problem], budgets: dict[str, Budget]
-) -> tuple[list[Problem], int]:
-    """Cutting a prompt would remove its question or its declaration, so such problems are left out."""
-    method, cap, limit = settings.method, settings.rollout.max_new_tokens, settings.max_prompt_tokens
-    largest = max([cap, *(budget.n for budget in budgets.values())])
-    # Digits can merge in other ways in other numbers, so the trial declaration has a digit to spare.
-    widest = largest * 10 + 9
-    declaration = method.declaration(Budget(widest, solved=True, lengths=(widest,)), cap)
-    lengths = [len(ids) for ids in prompts.ids([problem.question for problem in problems], declaration)]
-    kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= limit]
-    if len(kept) < len(problems):
-        message = (
-            f"{len(problems) - len(kept)} of {len(problems)} prompts exceed the prompt cap of {limit} tokens "
-            f"(--data.max_len minus --rollout.max_new_tokens); the longest has {max(lengths)}"
-        )
-        if not kept:
-            raise InputError(f"{message}. Raise --data.max_len.")
-        logger.warning("%s. They are left out.", message)
-    return kept, max(length for length in lengths if length <= limit)

@@ -1,5 +1,6 @@
 """One rank of the learner: the policy, its KL reference, and GRPO's update."""
 
+import gc
 import logging
 import socket
 import time
@@ -25,6 +26,7 @@ from openrlhf_lapo.training.plan import Pack, RankWork, Sample, Update
 from openrlhf_lapo.training.policy import PackedActor, PackedBatch
 from openrlhf_lapo.training.strategy import Strategy
 from openrlhf_lapo.training.upstream import BaseModelActor, PolicyLoss, aggregate_loss, compute_approx_kl
+from openrlhf_lapo.training.weights import CopiedWeights, SharedWeights
 
 # Long enough for a checkpoint on a slow file system. A rank that dies is noticed at once, through Ray.
 _TIMEOUT = timedelta(minutes=30)
@@ -42,6 +44,10 @@ class Learner(BaseModelActor):
     def join(self, device: str, paths: list[Path]) -> None:
         """Starts the process group. `paths` are those that this rank's node has to see."""
         enter_slot("learner", self._rank, device, paths)
+        if dist.is_initialized():
+            return
+        # The libraries' million objects would make each collection take half a second.
+        gc.freeze()
         for logger in (logging.getLogger(), deepspeed.utils.logger):
             logger.setLevel(logging.WARNING)
         self.device = device
@@ -61,6 +67,7 @@ class Learner(BaseModelActor):
         deepspeed.init_distributed(backend, timeout=_TIMEOUT)
 
     def init_model_from_pretrained(self, settings: Settings, path: Path, total_updates: int) -> None:
+        self._unload()
         self.settings, self._source = settings, path
         self.strategy = Strategy(settings, self._world_size)
         actor = settings.actor
@@ -71,6 +78,14 @@ class Learner(BaseModelActor):
         self.policy, _, self.scheduler = self.strategy.prepare((policy, optimizer))
         self.reference = self.strategy.prepare(self._load(path)).eval() if settings.algo.kl.init_coef > 0 else None
         self.policy_loss = PolicyLoss(*(actor.eps_clip_low_high or (actor.eps_clip, actor.eps_clip)))
+
+    def _unload(self) -> None:
+        """DeepSpeed's hooks would keep an earlier run's models alive."""
+        for name in ("policy", "reference"):
+            if getattr(self, name, None):
+                getattr(self, name).model.destroy()
+                delattr(self, name)
+        gc.collect()
 
     def _load(self, path: Path) -> PackedActor:
         ds = self.settings.ds
@@ -123,30 +138,39 @@ class Learner(BaseModelActor):
         batch, kl_settings = PackedBatch(pack, self.device), self.settings.algo.kl
         with torch.no_grad():
             reference = self.reference(batch) if self.reference else None
-        logprobs = self.policy(batch)
+        entropy_coef = self.settings.actor.entropy_coef
+        logprobs, entropy = self.policy(batch, with_entropy=True) if entropy_coef else (self.policy(batch), None)
         # A sample that was not scored beforehand is in the first update, or its ratio does not matter.
         parts = zip(pack, logprobs.detach().split(batch.response_lengths), strict=True)
         old_logprobs = torch.cat([old.setdefault(sample, part) for sample, part in parts])
-        per_token = np.repeat(np.array([sample.advantage for sample in pack], np.float32), batch.response_lengths)
-        advantages = torch.from_numpy(per_token).to(self.device)
-        mask = torch.ones_like(advantages)
+        per_sample = np.array([(sample.advantage, not sample.taught) for sample in pack], np.float32)
+        advantages, sampled = torch.from_numpy(np.repeat(per_sample, batch.response_lengths, axis=0)).to(self.device).T
 
-        terms, kl_loss = {}, 0.0
+        terms, regulariser = {}, 0.0
+        if any(sample.taught for sample in pack):
+            terms["declaration_loss"] = -(logprobs * (1 - sampled)).sum()
+        if entropy is not None:
+            terms["entropy"] = aggregate_loss(entropy, sampled, batch_num_tokens=update_tokens)
+            regulariser -= entropy_coef * terms["entropy"]
         if reference is not None:
             penalised = logprobs if kl_settings.use_loss else old_logprobs
-            kl = compute_approx_kl(penalised, reference, kl_estimator=kl_settings.estimator)
-            terms["kl"] = aggregate_loss(kl, mask, batch_num_tokens=update_tokens)
+            # The reference never declares a budget, and must not pull against a lesson.
+            kl = compute_approx_kl(penalised, reference, kl_estimator=kl_settings.estimator) * sampled
+            terms["kl"] = aggregate_loss(kl, sampled, batch_num_tokens=update_tokens)
             if kl_settings.use_loss:
-                kl_loss = kl_settings.init_coef * terms["kl"]
+                regulariser += kl_settings.init_coef * terms["kl"]
             else:
                 still_to_come = [part.flip(0).cumsum(0).flip(0) for part in kl.split(batch.response_lengths)]
                 advantages = advantages - kl_settings.init_coef * torch.cat(still_to_come)
+        mask = torch.ones_like(advantages)
         loss, clipped, *_ = self.policy_loss(logprobs, old_logprobs, advantages, mask, batch_num_tokens=update_tokens)
-        return loss + kl_loss, terms | {"policy_loss": loss, "clip_share": clipped * len(mask) / update_tokens}
+        return loss + regulariser, terms | {"policy_loss": loss, "clip_share": clipped * len(mask) / update_tokens}
 
-    def export_weights(self) -> Weights:
-        """The policy's weights from rank 0, and none from the others. Leaves the GPU's memory to the sampler."""
-        weights = Weights(self._gathered_parameters())
+    def export_weights(self, in_place: bool) -> Weights:
+        """Each rank's own weights in place, or else a copy from rank 0. Leaves the GPU's memory to the sampler."""
+        module = self.policy.model.module
+        weights = SharedWeights(module.named_parameters()) if in_place else CopiedWeights(self._gathered_parameters())
+        self._synchronize()
         torch.cuda.empty_cache()
         return weights
 

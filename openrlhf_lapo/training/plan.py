@@ -1,10 +1,12 @@
 """Decides which samples form each update, and only then how they are packed and which rank runs each pack."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from openrlhf_lapo.settings import Settings
 
@@ -16,6 +18,14 @@ class Sample:
     prompt_length: int
     advantage: float
     sampler_logprobs: NDArray[np.float32] | None = None
+    taught: bool = False
+    """A lesson: its "response" was written for the model, and has no KL or entropy term."""
+
+    @classmethod
+    def of(
+        cls, prompt: ArrayLike, response: ArrayLike, advantage: float, logprobs: Any = None, taught: bool = False
+    ) -> "Sample":
+        return cls(np.concatenate([prompt, response], dtype=np.int32), np.size(prompt), advantage, logprobs, taught)
 
     @property
     def response_length(self) -> int:
@@ -40,24 +50,31 @@ class RankWork:
     updates: list[Update]
 
 
-def plan_step(samples: Sequence[Sample], ranks: int, settings: Settings) -> list[RankWork]:
-    """Cuts `samples`, in the order given, into updates of `train.batch_size`."""
+def plan_step(
+    samples: Sequence[Sample], ranks: int, settings: Settings, lessons: Sequence[Sample] = ()
+) -> list[RankWork]:
+    """Cuts `samples`, in the order given, into updates of `train.batch_size`, and deals `lessons` out among them."""
     size, limit = settings.train.batch_size, settings.train.max_tokens_per_gpu
     updates: list[list[Update]] = [[] for _ in range(ranks)]
-    for start in range(0, len(samples), size):
+    # Without a KL or entropy term, an advantage of 0 leaves no gradient at all.
+    skip = settings.train.skip_tied_groups or not (settings.algo.kl.init_coef or settings.actor.entropy_coef)
+    starts = range(0, len(samples), size)
+    for number, start in enumerate(starts):
         batch = samples[start : start + size]
-        packs = _spread(_pack(batch, limit), ranks)
+        run = [sample for sample in batch if sample.advantage != 0 or not skip]
+        packs = _spread(_pack([*run, *lessons[number :: len(starts)]], limit) or [[]], ranks)
         tokens = sum(sample.response_length for sample in batch)
         for rank in range(ranks):
             updates[rank].append(Update(packs[rank::ranks], tokens))
 
     # In the first update the policy is still the old policy. With advantage 0 the ratio multiplies nothing.
     kl_in_reward = settings.algo.kl.init_coef > 0 and not settings.algo.kl.use_loss
+    skipped_probes = [s for s in samples if skip and s.advantage == 0 and s.sampler_logprobs is not None]
     to_score = []
-    for own in updates:
-        later = [sample for update in own[1:] for pack in update.packs for sample in pack]
+    for rank, own in enumerate(updates):
+        later = [sample for update in own[1:] for pack in update.packs for sample in pack if not sample.taught]
         needed = [s for s in later if s.advantage != 0 or s.sampler_logprobs is not None or kl_in_reward]
-        to_score.append(_pack(needed, limit))
+        to_score.append(_pack(needed + skipped_probes[rank::ranks], limit))
     passes = max(map(len, to_score))
     return [
         RankWork(packs + [[]] * (passes - len(packs)), own * settings.train.max_epochs)
@@ -70,17 +87,17 @@ def _tokens(pack: Pack) -> int:
 
 
 def _pack(samples: Sequence[Sample], limit: int) -> list[Pack]:
-    """First fit, longest first. A sample over the limit gets a pack of its own."""
+    """Best fit, longest first. A sample over the limit gets a pack of its own."""
     packs: list[Pack] = []
-    room: list[int] = []
+    rooms: list[tuple[int, int]] = []
     for sample in sorted(samples, key=lambda sample: -len(sample.token_ids)):
         length = len(sample.token_ids)
-        index = next((i for i, free in enumerate(room) if free >= length), len(packs))
+        place = bisect.bisect_left(rooms, (length, 0))
+        free, index = rooms.pop(place) if place < len(rooms) else (limit, len(packs))
         if index == len(packs):
             packs.append([])
-            room.append(limit)
         packs[index].append(sample)
-        room[index] -= length
+        bisect.insort(rooms, (free - length, index))
     return packs
 
 

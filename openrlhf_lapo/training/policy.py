@@ -15,20 +15,6 @@ from openrlhf_lapo.training.logprobs import token_logprobs
 from openrlhf_lapo.training.plan import Pack
 from openrlhf_lapo.training.upstream import Actor
 
-# Their logits are a plain product with the head's weight, and all their layers are causal attention.
-MODEL_TYPES = ("qwen2", "qwen3", "llama", "mistral")
-
-
-def check_supported(config: Any, context_tokens: int) -> None:
-    if config.model_type not in MODEL_TYPES:
-        raise InputError(f"the model is of type {config.model_type}. Use one of type {', '.join(MODEL_TYPES)}.")
-    window = getattr(config, "sliding_window", None)
-    if window and window < context_tokens:
-        raise InputError(
-            f"the model attends to a sliding window of {window} tokens, which the learner does not implement. "
-            f"Lower --data.max_len to {window}."
-        )
-
 
 class PackedBatch:
     """A pack as tensors. `scored` holds the positions whose next token is a response's."""
@@ -59,20 +45,21 @@ class PackedActor(Actor):
         model.lm_head.forward = MethodType(_head_forward, model.lm_head)
         super().__init__(model, temperature=temperature)
 
-    def forward(self, batch: PackedBatch) -> Tensor:
-        """The log-probs of all response tokens, end to end."""
-        return self.model(batch, self.temperature)
+    def forward(self, batch: PackedBatch, with_entropy: bool = False) -> Tensor:
+        """The log-probs of all response tokens, end to end. `with_entropy` stacks them on each position's entropy."""
+        return self.model(batch, self.temperature, with_entropy)
 
 
-def _model_forward(model: Any, batch: PackedBatch, temperature: float) -> Tensor:
+def _model_forward(model: Any, batch: PackedBatch, temperature: float, with_entropy: bool) -> Tensor:
     hidden = model.model(
         input_ids=batch.token_ids[None],
         position_ids=batch.boundaries.positions[None],
         boundaries=batch.boundaries,
         use_cache=False,
     ).last_hidden_state[0]
-    return model.lm_head(hidden.index_select(0, batch.scored), batch.token_ids[batch.scored + 1], temperature)
+    targets = batch.token_ids[batch.scored + 1]
+    return model.lm_head(hidden.index_select(0, batch.scored), targets, temperature, with_entropy)
 
 
-def _head_forward(head: Any, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    return token_logprobs(hidden, head.weight, targets, temperature)
+def _head_forward(head: Any, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+    return token_logprobs(hidden, head.weight, targets, temperature, with_entropy)

@@ -1,61 +1,22 @@
-"""A step's metrics, and their way to the terminal, TensorBoard and Weights & Biases."""
+"""Takes a step's metrics to the terminal, TensorBoard and Weights & Biases."""
 
 import logging
 import os
 import shutil
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.methods.base import Group, Outcome
 from openrlhf_lapo.problems.problem import digest
 from openrlhf_lapo.run_folder import RunFolder
-from openrlhf_lapo.sampling.graded import Response
 from openrlhf_lapo.settings import Settings
 from openrlhf_lapo.training.upstream import TensorboardLogger, WandbLogger
 
 logger = logging.getLogger(__name__)
-
-
-def rollout_metrics(
-    responses: Sequence[Response], groups: Sequence[Group], outcomes: Sequence[Outcome]
-) -> dict[str, float]:
-    lengths = np.concatenate([group.lengths for group in groups])
-    correct = np.concatenate([group.correct for group in groups]) > 0
-    values: dict[str, Any] = {
-        "accuracy": correct,
-        "reward": np.concatenate([outcome.rewards for outcome in outcomes]),
-        "length/mean": lengths,
-        "length/correct": lengths[correct],
-        "length/wrong": lengths[~correct],
-        "truncated": [response.rollout.truncated for response in responses],
-        "tied_groups": [not outcome.advantages.any() for outcome in outcomes],
-        "budget/distance": [
-            abs(length - group.budget.n)
-            for group in groups
-            if group.budget and group.budget.solved
-            for length in group.correct_lengths
-        ],
-    }
-    means = {name: float(np.mean(value)) for name, value in values.items() if len(value)}
-    return means | {
-        "length/median": float(np.median(lengths)),
-        "grader_timeouts": sum(response.verdict.timed_out for response in responses),
-    }
-
-
-@contextmanager
-def timed(metrics: dict[str, Any], phase: str) -> Iterator[None]:
-    started = time.perf_counter()
-    yield
-    metrics[f"time/{phase}"] = time.perf_counter() - started
 
 
 class Reporter:
@@ -77,11 +38,20 @@ class Reporter:
         pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
         left = timedelta(seconds=round(pace * (self._total_steps - metrics["step"])))
         logger.info(
-            f"step {metrics['step']}/{self._total_steps}  accuracy {metrics['accuracy']:.1%}  "
+            f"step {metrics['step']}/{self._total_steps}  {_quality(metrics)}  "
             f"tokens {metrics['length/mean']:.0f}  truncated {metrics['truncated']:.1%}  "
-            f"KL {metrics.get('kl', 0):.4f}  gap {metrics['logprob_gap']:.4f}  "
+            f"KL {metrics.get('kl', 0):.4f}  gap {metrics.get('logprob_gap', 0):.4f}  "
             f"{metrics['time/step']:.1f} s  {left} left"
         )
+
+    def report_validation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._log({"step": step, **metrics})
+        pass1, score = (
+            metrics.get("eval/pass1"),
+            metrics.get("eval/channel/correct/raw", metrics["eval/channel/correct"]),
+        )
+        quality = f"reward {score:.3f}" if pass1 is None else f"pass@1 {pass1:.1f}%"
+        logger.info(f"Validation: {quality}, {metrics['eval/tokens']:.0f} tokens")
 
     def _log(self, metrics: Mapping[str, Any]) -> None:
         values = {name: value for name, value in metrics.items() if name not in ("version", "step")}
@@ -91,6 +61,12 @@ class Reporter:
     def close(self) -> None:
         for destination in self._loggers:
             destination.close()
+
+
+def _quality(metrics: Mapping[str, Any]) -> str:
+    if "accuracy" in metrics:
+        return f"accuracy {metrics['accuracy']:.1%}"
+    return f"reward {metrics.get('channel/correct/raw', metrics['channel/correct']):.3f}"
 
 
 def _wandb_logger(settings: Settings, run: RunFolder) -> WandbLogger:

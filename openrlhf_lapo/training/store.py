@@ -8,6 +8,7 @@ import ray
 
 from openrlhf_lapo.methods.base import Budget
 from openrlhf_lapo.methods.records import budget_summary
+from openrlhf_lapo.watch import watch
 
 
 class BudgetStore:
@@ -31,6 +32,7 @@ class BudgetStore:
 @contextmanager
 def budget_store(budgets: Mapping[str, Budget]) -> Iterator[Any]:
     actor = ray.remote(num_cpus=0)(BudgetStore).remote(budgets)
+    watch("the budget store", [actor])
     try:
         yield actor
     finally:

@@ -23,17 +23,10 @@ class Strategy(DeepspeedStrategy):
         config = super().get_ds_train_config(*args, **kwargs)
         # FusedAdam is compiled with nvcc on first use.
         config["optimizer"]["params"]["torch_adam"] = True
+        # PyTorch's fused kernel is built in, and needs no temporary copies of the optimiser's state.
+        config["optimizer"]["params"]["fused"] = True
+        config["zero_force_ds_cpu_optimizer"] = False
         # The learner checks the gradient itself, since DeepSpeed does so only under ZeRO-2.
         config["bf16"]["check_grad_overflow"] = False
         del config["steps_per_print"]
         return config
-
-
-def idle_bytes(parameter_count: int, ranks: int, settings: Settings) -> int:
-    """The GPU memory that a rank keeps between steps."""
-    width = 2 if settings.ds.param_dtype == "bf16" else 4
-    models = width * (2 if settings.algo.kl.init_coef > 0 else 1)
-    master_weights_and_moments = 12
-    if settings.ds.zero_stage == 3:
-        return parameter_count * (models + width + master_weights_and_moments) // ranks
-    return parameter_count * models + parameter_count * master_weights_and_moments // ranks

@@ -11,7 +11,7 @@ from openrlhf_lapo.evaluation.report.runs import CHANNEL_SETTING, Run, Training
 from openrlhf_lapo.evaluation.report.text import column_title
 from openrlhf_lapo.problems.mix import DEEPSCALER_COUNT, MATH_COUNT
 from openrlhf_lapo.recipes import load_settings
-from openrlhf_lapo.run_folder import FREE_SETTINGS
+from openrlhf_lapo.resuming import FREE_SETTINGS
 from openrlhf_lapo.schema import flatten
 
 _RECIPES = {"acc_only": "acc_only", "lapo_d": "lapo_stage1", "lapo_i": "lapo_stage2"}
