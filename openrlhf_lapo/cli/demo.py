@@ -1,12 +1,11 @@
 """`lapo demo`."""
 
 import argparse
-import os
 from pathlib import Path
 
-from openrlhf_lapo.cli.quiet import libraries_on_stderr
+from openrlhf_lapo.cli.quiet import libraries_on_stderr, one_thread
 
-_LABELS = {"base": "Base", "lapo_d": "LAPO-D", "lapo_i": "LAPO-I"}
+_LABELS = {"base": "Base", "lapo_d": "LAPO-D", "lapo_i": "LAPO-I", "self_declared": "Extended"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # A model this small gains little from threads, and loses much when they wait for a busy core.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    one_thread()
     with libraries_on_stderr():
         from openrlhf_lapo.demo.pipeline import run_demo
 
@@ -25,8 +23,15 @@ def run(args: argparse.Namespace) -> None:
     results = {name: summary["benchmarks"]["demo"] for name, summary in summaries.items()}
     base = results["base"]
     print(f"Demo task, {base['samples']:,} samples on {base['problems']} held-out problems")
-    print(f"{'Model':8}{'Accuracy':>9}{'Tokens':>8}{'Change':>8}")
+    print(f"{'Model':9}{'Accuracy':>9}{'Tokens':>8}{'Change':>8}")
     for name, scores in results.items():
         change = "" if scores is base else f"{scores['tokens'] / base['tokens'] - 1:+.0%}"
-        print(f"{_LABELS[name]:8}{scores['pass1']:8.1f}%{scores['tokens']:8.1f}{change:>8}".rstrip())
+        print(f"{_LABELS[name]:9}{scores['pass1']:8.1f}%{scores['tokens']:8.1f}{change:>8}".rstrip())
+    extended = results["self_declared"]
+    print(
+        f"Extended is LAPO-I with our self-declared budgets: {extended['declared']:.1f}% of its responses state one",
+        end="",
+    )
+    correlation = extended["declared_correlation"]
+    print("." if correlation is None else f",\nwhose rank correlation with their length is {correlation:.2f}.")
     print(f"Report: {args.run_dir / 'report.html'}")

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from openrlhf_lapo.cli.options import positive
 from openrlhf_lapo.cli.quiet import libraries_on_stderr
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.evaluation.paper import TABLES
-from openrlhf_lapo.evaluation.planning import default_folder
+from openrlhf_lapo.evaluation.planning import default_folder, load_benchmarks
 from openrlhf_lapo.evaluation.protocol import PAPER_BENCHMARKS, Protocol
 from openrlhf_lapo.evaluation.results import EvalFolder
 from openrlhf_lapo.evaluation.scoring import regrade, score_file
 from openrlhf_lapo.evaluation.summary import format_summary
 from openrlhf_lapo.models import Model
-from openrlhf_lapo.problems.benchmarks import NAMED, load_benchmark
+from openrlhf_lapo.problems.benchmarks import NAMED
 from openrlhf_lapo.schema import Strict, fields, validate
 from openrlhf_lapo.settings import Vllm
 
@@ -37,8 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"names ({', '.join(NAMED)}), files or hub ids; default: the paper's four"
     ))  # fmt: skip
     add("--from", dest="folder", type=Path, help="read named sets from this folder; default: LAPO_DATA_DIR, or the hub")
-    add("--samples", "--eval.n_samples_per_prompt", type=_count, help="for each problem; default: the paper's 4 or 32")
-    add("--max_problems", "--eval.max_samples", type=_count, help="use only each set's first problems")
+    add(
+        "--samples", "--eval.n_samples_per_prompt", type=positive, help="for each problem; default: the paper's 4 or 32"
+    )
+    add("--max_problems", "--eval.max_samples", type=positive, help="use only each set's first problems")
     _add_fields(parser, Protocol, "")
     add("--name", help="keep this evaluation in a subfolder, beside the model's others")
     add("--output", type=Path, help="the evaluation's folder, for one MODEL; default: RUN/eval, or under runs/eval")
@@ -49,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--regrade", action="store_true", help="grade the saved responses of each MODEL again, without sampling")
     add("--device", choices=["auto", "cpu"], default="auto", help="auto uses GPUs where there are any")
     add("--sampler", choices=["auto", "vllm", "transformers"], default="auto", help="auto is vLLM on GPUs")
-    add("--gpus", "--actor.num_gpus_per_node", type=_count, help="engines to run; default: one on each GPU")
+    add("--gpus", "--actor.num_gpus_per_node", type=positive, help="engines to run; default: one on each GPU")
     _add_fields(parser, Vllm, "vllm.")
 
 
@@ -61,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     if args.name and not re.fullmatch(r"(?!problems$)\w[\w.-]*", args.name):
         raise InputError(f"--name {args.name!r} cannot name a subfolder. Use letters, digits and dashes.")
     if args.responses:
-        _print(args.responses, score_file(args.responses), args.json)
+        _print(args.responses, score_file(args.responses, _given(args, Protocol, "").grader), args.json)
         return
     folders = []
     for model, folder, summary in _regrade(args) if args.regrade else _evaluate(args):
@@ -91,9 +94,7 @@ def _evaluate(args: argparse.Namespace) -> Iterator[tuple[str, Path, dict[str, A
         folders = {default_folder(name, args.name): name for name in [*(bases if args.with_base else []), *args.models]}
         if args.output and len(folders) > 1:
             raise InputError("--output holds one model's evaluation. For several, use --name.")
-        benchmarks = [load_benchmark(source, args.folder, protocol.seed) for source in dict.fromkeys(args.benchmarks)]
-        if len({benchmark.name for benchmark in benchmarks}) < len(benchmarks):
-            raise InputError("two of --benchmarks have the same name before the extension. Rename one.")
+        benchmarks = load_benchmarks(args.benchmarks, protocol, args.folder)
         from openrlhf_lapo.evaluation.runner import Evaluation
 
     place = args.device, args.sampler, args.gpus, vllm
@@ -120,9 +121,3 @@ def _add_fields(parser: argparse.ArgumentParser, section: type[Strict], prefix: 
 def _given(args: argparse.Namespace, section: type[Strict], prefix: str) -> Any:
     values = {key.removeprefix(prefix): vars(args)[key] for key, _ in fields(section, prefix)}
     return validate(section, {key: value for key, value in values.items() if value is not None}, prefix)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)

@@ -1,10 +1,15 @@
-"""Keeps standard output for results."""
+"""Sets the libraries up for a command, before they are imported."""
 
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+
+
+def one_thread() -> None:
+    """The demo's model gains little from threads, and loses much when they wait for a busy core."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 import argparse
 import json
 
+from openrlhf_lapo.cli.options import add_recipe
 from openrlhf_lapo.cli.quiet import libraries_on_stderr
 from openrlhf_lapo.methods import METHODS
-from openrlhf_lapo.recipes import SHIPPED, load_settings, parse_overrides
+from openrlhf_lapo.recipes import load_settings, parse_overrides
 from openrlhf_lapo.schema import Strict, fields
 from openrlhf_lapo.settings import Settings
 
@@ -16,9 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sections = [_reference("settings, with the defaults that recipes start from", Settings, "")]
     sections += [_reference(f"with --method.name {name}", method, "method.") for name, method in METHODS.items()]
     parser.epilog = "\n\n".join(sections)
-    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of {', '.join(SHIPPED)}")
+    add_recipe(parser)
     parser.add_argument("--dry-run", "--dry_run", action="store_true", help="print the resolved settings and exit")
-    parser.set_defaults(overrides=[])
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,5 +39,5 @@ def _reference(title: str, section: type[Strict], prefix: str) -> str:
     for key, field in fields(section, prefix):
         if field.description:
             default = "" if field.is_required() else f" {json.dumps(field.default)}"
-            lines.append(f"  --{key}{default}\n      {field.description}")
+            lines.append(f"  --{key}{default}\n      {' '.join(field.description.split())}")
     return "\n".join(lines)

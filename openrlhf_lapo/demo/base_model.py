@@ -15,6 +15,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 
 from openrlhf_lapo.demo.task import chains
 from openrlhf_lapo.methods.base import Budget
+from openrlhf_lapo.methods.baselines import L1Exact, L1Max, ThinkPrune
 from openrlhf_lapo.methods.lapo import Internalization
 from openrlhf_lapo.problems.prompts import PromptBuilder
 
@@ -25,15 +26,19 @@ TARGET = 0.9
 MAX_STEPS = 4000
 BATCH_SIZE = 16
 LEARNING_RATE = 3e-3
-DECLARING_SHARE = 0.4
+DECLARING_SHARE = 0.6
+UNASKED_SHARE = 0.03
 _IGNORED = -100
+_DECLARING = (
+    *(Internalization(guidance=guidance) for guidance in ("exact", "exact", "exact", "range", "outside")),
+    *(L1Exact(), L1Max(), ThinkPrune()),
+)
 
 
 def make_tokenizer() -> Any:
     """Qwen2's byte-level pipeline, with one token for each word of the task and each digit."""
-    declaration = Internalization().declaration(None, 1)
-    assert declaration
-    words = [f" {declaration.text} to Wait", declaration.text, "\\boxed"]
+    sentences = [declaration.text for method in _DECLARING if (declaration := method.declaration(None, 1))]
+    words = [*sentences, *(f" {sentence}" for sentence in sentences), " to Wait", "\\boxed"]
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(words, vocab_size=512, show_progress=False)
     tokenizer.add_tokens(["<think>", "</think>"])
     return tokenizer
@@ -102,16 +107,22 @@ def _share_without_a_slip(model: torch.nn.Module, ids: Tensor, labels: Tensor) -
 
 
 def _batches(builder: PromptBuilder, end: str, cap: int, rng: random.Random) -> Iterator[tuple[Tensor, Tensor]]:
-    """Like a real base model, this one can read past a declaration. Its number is random, and so means nothing."""
+    """Like a real base model, this one can read past any method's sentence, and could write LAPO's but seldom does.
+
+    The numbers are random, and so mean nothing.
+    """
     stream = chains(rng, held_out=False)
-    methods = [Internalization(guidance=guidance) for guidance in ("exact", "exact", "range", "outside")]
     while True:
         prompts, solutions = [], []
         for chain in islice(stream, 16 * BATCH_SIZE):
             budget = Budget(rng.randint(10, cap), solved=True, lengths=(rng.randint(10, cap), rng.randint(10, cap)))
-            declaration = rng.choice(methods).declaration(budget, cap) if rng.random() < DECLARING_SHARE else None
-            prompts.append(builder.text(chain.question, declaration))
-            solutions.append(chain.solution(rng) + end)
+            method = rng.choice(_DECLARING)
+            declaration = method.declaration(budget, budget.n) if rng.random() < DECLARING_SHARE else None
+            prompt, plain = builder.text(chain.question, declaration), builder.text(chain.question)
+            # A sentence that opens the think block is learnt from its second word on, and now and then from its first.
+            given = len(plain) + len(" I") * (rng.random() > UNASKED_SHARE) if prompt.startswith(plain) else len(prompt)
+            prompts.append(prompt[:given])
+            solutions.append(prompt[given:] + chain.solution(rng) + end)
         # Batches of like lengths waste little on padding.
         pairs = zip(builder.encode(prompts), builder.encode(solutions), strict=True)
         ordered = sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))

@@ -18,11 +18,15 @@ SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml
 
 def load_settings(recipe: str, overrides: Mapping[str, Any] | None = None) -> Settings:
     """`recipe` is a shipped name or a file; `overrides` has dotted keys."""
-    path = _find(recipe, Path())
-    values = {"run_dir": f"runs/{path.stem}"} | _overlay(_read(path, ()), overrides or {})
+    values = {"run_dir": f"runs/{Path(recipe).stem}"} | _overlay(recipe_values(recipe), overrides or {})
     if "method.name" not in values:
-        raise InputError(f"{path} names no method. Set method.name, or add `extends: lapo_stage1`.")
+        raise InputError(f"{recipe} names no method. Set method.name, or add `extends: lapo_stage1`.")
     return validate(Settings, nest(values))
+
+
+def recipe_values(recipe: str) -> dict[str, Any]:
+    """What a recipe and those that it extends set, by dotted key."""
+    return _read(_find(recipe, Path()), ())
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
@@ -74,6 +78,14 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
 def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A change of method drops the old method's constants that the new one lacks."""
     if "method.name" in changes:
-        kept = {f"method.{name}" for name in method_type(changes["method.name"]).model_fields}
-        base = {key: value for key, value in base.items() if key in kept or not key.startswith("method.")}
+        kept = _shared_constants(base.get("method.name"), changes["method.name"])
+        base = {key: value for key, value in base.items() if not key.startswith("method.") or key.split(".")[1] in kept}
     return {**base, **changes}
+
+
+def _shared_constants(old: Any, new: Any) -> set[str]:
+    """Those that mean the same in both methods. LAPO's `alpha` is not GR3's."""
+    if old is None:
+        return set(method_type(new).model_fields)
+    before, after = method_type(old).model_fields, method_type(new).model_fields
+    return {name for name in after if name in before and before[name].description == after[name].description}

@@ -13,6 +13,9 @@ data:
 rollout:
   batch_size: 32
   max_new_tokens: 160
+train:
+  # Small packs stay in a CPU's cache.
+  max_tokens_per_gpu: 3072
 ds:
   use_liger_kernel: false
 vllm:

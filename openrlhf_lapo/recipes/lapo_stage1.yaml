@@ -23,8 +23,8 @@ rollout:
   temperature: 1.0
   top_p: 1.0
 train:
+  # Each optimiser step takes the default of 128 responses.
   num_episodes: 3
-  batch_size: 128
 algo:
   kl: {init_coef: 1.0e-4, use_loss: true, estimator: k3}
 ds:

@@ -1,0 +1,69 @@
+"""The demo's problems, base model and constants, which `lapo demo` and `lapo compare demo` share."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from openrlhf_lapo.demo.task import distinct_chains, write_chains
+from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.evaluation.comparison import Entry
+from openrlhf_lapo.files import locked, read_versioned, write_json
+from openrlhf_lapo.machine import gpus
+from openrlhf_lapo.models import MODEL_FOLDER
+from openrlhf_lapo.recipes import load_settings, recipe_values
+from openrlhf_lapo.run_folder import VERSION, RunFolder, staged
+
+TRAINING_PROBLEMS = 512
+HELD_OUT_PROBLEMS = 500
+COMPARED = (
+    *("acc_only", "acc_only:train.num_episodes=6", "lapo_d", "lapo_i", "lapo_i:self_declare=true"),
+    *("grpo", "gdpo", "dara_sym", "dara_asym", "dara_asym:fixed_weights.length=5", "dvao"),
+    *("gr3", "gr3:calibrate=true", "gr3:saturated=keep", "additive"),
+    *("l1_exact", "l1_max", "thinkprune:limit=80", "hapo"),
+)
+
+
+def placement(folder: Path, device: str) -> dict[str, Any]:
+    """The settings that point the demo's recipes at `folder`."""
+    return {
+        "actor.model_name_or_path": str(folder / "base"),
+        "data.prompt_dataset": str(folder / "train.jsonl"),
+        "eval.dataset": str(folder / "demo.jsonl"),
+        "device": device,
+        # Most CPUs have no fast bf16.
+        "ds.param_dtype": "bf16" if device != "cpu" and gpus() else "fp32",
+    }
+
+
+def scaled(entry: Entry) -> Entry:
+    """Stage 2 as the demo's recipes have it. The other methods' lengths follow the cap by themselves."""
+    if entry.method != "lapo_i":
+        return entry
+    first = recipe_values("demo_stage1")
+    second = recipe_values("demo_self_declared" if "method.self_declare" in entry.changes else "demo_stage2")
+    own = {key: value for key, value in second.items() if first.get(key) != value}
+    del own["method.name"], own["actor.model_name_or_path"]
+    return replace(entry, changes=own | entry.changes)
+
+
+def prepare(folder: Path, seed: int) -> None:
+    """Writes the problems, and trains the base model unless it is there."""
+    with locked(folder):
+        _claim(folder, seed)
+        write_chains(folder / "train.jsonl", distinct_chains(TRAINING_PROBLEMS, seed, held_out=False))
+        write_chains(folder / "demo.jsonl", distinct_chains(HELD_OUT_PROBLEMS, seed, held_out=True))
+        if not (base := folder / "base" / MODEL_FOLDER).exists():
+            from openrlhf_lapo.demo.base_model import train_base_model
+
+            recipe = load_settings("demo_stage1")
+            with staged(base) as partial:
+                train_base_model(partial, recipe.data.prompt_template, recipe.rollout.max_new_tokens, seed)
+
+
+def _claim(folder: Path, seed: int) -> None:
+    record = folder / "demo.json"
+    if not record.exists():
+        RunFolder(folder).require_empty()
+        write_json(record, {"version": VERSION, "seed": seed})
+    elif (stored := read_versioned(record, VERSION)["seed"]) != seed:
+        raise InputError(f"{folder} holds the demo with --seed {stored}. Pass that seed, or another --run_dir.")
