@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 import toy_task
 
-from openrlhf_lapo.recipes import SHIPPED
+from openrlhf_lapo.recipes import SHIPPED, load_settings
 
 ROOT = Path(__file__).resolve().parents[1]
 # uv is where the installer puts it, and is to fetch no Python.
@@ -122,7 +123,7 @@ def test_the_documented_command_installs_outside_the_checkout(source, wheel, toy
         return shell(shlex.join([".venv/bin/lapo", *words]), tmp_path)
 
     for recipe in SHIPPED:
-        assert f'"runs/{recipe}"' in lapo("train", recipe, "--dry-run")
+        assert json.loads(lapo("train", recipe, "--dry-run")) == load_settings(recipe).model_dump(mode="json")
     words = toy_task.as_words(toy_task.options(toy, "run", {"train.max_steps": 1}))
     assert "a new run" in lapo("doctor", *words)
     if origin == "wheel":

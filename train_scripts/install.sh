@@ -65,6 +65,8 @@ if [ -n "$saving" ]; then
   # uv installs, and setuptools builds this package. The header is left out because it may name a private mirror.
   printf 'uv\nsetuptools\n' | uv pip compile --quiet --no-header --no-annotate "${locked[@]}" \
     --extra "${extras%,*}" --extra dev pyproject.toml - >"$saving/packages.txt"
+  # pip's own configuration may offer another build of PyTorch, such as +cpu, which == would accept.
+  sed -i -E 's/^(torch[a-z]*)==/\1===/' "$saving/packages.txt"
   # uv cannot save wheels. pip also builds those of packages that come as source, such as DeepSpeed.
   [ -z "${UV_DEFAULT_INDEX:-}" ] || export PIP_INDEX_URL=$UV_DEFAULT_INDEX
   [ -z "${UV_FIND_LINKS:-}" ] || export PIP_FIND_LINKS=${UV_FIND_LINKS//,/ }
