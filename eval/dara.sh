@@ -11,4 +11,4 @@ if [ "${1:-}" = tools ]; then
 fi
 [ "${1:-}" != math ] || shift
 exec lapo eval runs/dara_math --with_base --name dara --benchmarks math500 aime24 amc23 minerva olympiadbench \
-  --samples 16 --prompt_template chat "$@"
+  --samples 16 --length_limit 4000 --prompt_template chat "$@"

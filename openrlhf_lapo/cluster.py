@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +31,8 @@ _QUIET = {
     "PYTHONWARNINGS": "ignore::FutureWarning",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    # The first failure ends the run with a message. Ray would add a traceback for each call that was still pending.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 # glibc returns each large tensor to the kernel, which then has to zero the next one's pages.
@@ -110,10 +112,11 @@ def connect(*, cpus: int = 1, gpus: int | None = None) -> Iterator[None]:
             raise InputError(
                 f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Start it or unset that."
             ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with patches.ray_agents_end_with_this_process() if address == "local" else nullcontext():
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager

@@ -100,8 +100,10 @@ class Comparison:
         from openrlhf_lapo.training.checks import Checks
         from openrlhf_lapo.training.loop import train
 
-        Checks(runs[0]).require_all()
-        place = shared.device, shared.sampler, shared.ranks, shared.vllm
+        for entry, settings in zip(self.entries, runs, strict=False):
+            if not entry.follows:
+                Checks(settings).require_all()
+        place = shared.device, shared.sampler, shared.ranks, shared.vllm, shared.length_limit
         evaluation = Evaluation(benchmarks, protocol, self.samples, self.max_problems, *place)
         with connect(cpus=shared.ranks or 1, gpus=0 if shared.device == "cpu" else None), keeping_workers():
             evaluation.run(shared.actor.model_name_or_path, self.folder / _BASE)

@@ -28,8 +28,6 @@ class Gpu:
 
 def gpus() -> list[Gpu]:
     """Those that CUDA_VISIBLE_DEVICES leaves to this process."""
-    if not shutil.which("nvidia-smi"):
-        return []
     listing = _nvidia_smi(
         "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap", "--format=csv,noheader,nounits"
     )
@@ -56,6 +54,8 @@ def driver_cuda() -> int | None:
 def _nvidia_smi(*arguments: str) -> str:
     try:
         return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60).stdout
+    except FileNotFoundError:
+        return ""
     except subprocess.TimeoutExpired:
         raise InputError("nvidia-smi does not answer, so the driver is stuck. Use another node.") from None
 

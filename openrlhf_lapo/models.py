@@ -51,15 +51,17 @@ class Model:
 
         Reward models are not policies. They are of many kinds, and may come with other tokenizers and with code.
         """
+        import httpx
         from huggingface_hub import snapshot_download
 
         local = local_model(name)
         try:
             patterns = ["*.json", "*.safetensors", *_TOKENIZER_FILES, *([] if policy else ["*.model", "*.txt", "*.py"])]
             path = local or Path(snapshot_download(name, allow_patterns=patterns))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
             raise InputError(
-                f"{name} is no folder here, and the Hugging Face hub did not give it ({str(error).splitlines()[0]}). "
+                f"{name} is no folder here, and the Hugging Face hub did not give it ({cause}). "
                 "Check the name, or download the model elsewhere and name its folder."
             ) from None
         for needed in ("config.json", "tokenizer.json" if policy else "tokenizer*", "*.safetensors"):

@@ -1,12 +1,18 @@
 """Every patch to a dependency. tests/test_patches.py has a test for each that fails once it is no longer needed."""
 
 import importlib
+import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 from unittest import mock
+
+import psutil
+
+_AGENT = re.compile(r"^ray::\w+Agent|/agent\.py |/agent/main\.py ")
 
 # What OpenRLHF imports at module level from each optional package.
 _STAND_INS = {
@@ -85,6 +91,17 @@ def refresh_tied_head(model: Any) -> None:
 def ray_without_api_server() -> Iterator[None]:
     """Ray's API server asks cloud metadata addresses, even with the dashboard and usage statistics off."""
     with mock.patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+@contextmanager
+def ray_agents_end_with_this_process() -> Iterator[None]:
+    """When the driver of a private Ray is killed, its two agents spend a minute trying to report that to it."""
+    raylet = importlib.import_module("ray._private.worker").global_worker.node.all_processes["raylet"][0].process
+    agents = [child.pid for child in psutil.Process(raylet.pid).children() if _AGENT.search(" ".join(child.cmdline()))]
+    # The shell waits for the end of its input, which comes however this process ends.
+    command = ["sh", "-c", 'read _; kill -9 "$@" 2>/dev/null', "sh", *map(str, agents)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 
 

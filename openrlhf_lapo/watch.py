@@ -16,7 +16,7 @@ from openrlhf_lapo.errors import InputError, RunError, Stopped
 logger = logging.getLogger(__name__)
 
 _POLL_S = 1.0
-_OUT_OF_MEMORY = "docs/training.md says what to lower."
+_OUT_OF_MEMORY = "Lower --train.max_tokens_per_gpu for the learner, or --vllm.gpu_memory_utilization for an engine."
 
 
 @dataclass
@@ -53,6 +53,8 @@ def stop_requests() -> Iterator[None]:
     earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
+        # A request during the last update must still stop what would follow the run.
+        check_stop()
     finally:
         _state.signal = None
         for number, handler in earlier.items():

@@ -10,6 +10,8 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # The models are tiny, and several processes share few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Ray would let anything else on the machine starve its workers.
+os.environ.setdefault("RAY_worker_niceness", "0")
 # Tests start their own Ray, and never join the user's.
 os.environ.pop("RAY_ADDRESS", None)
 

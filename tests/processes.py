@@ -15,16 +15,25 @@ def kill_when(command, ready, **options):
                 assert process.poll() is None, "the command ended too soon"
                 time.sleep(0.05)
             children = psutil.Process(process.pid).children(recursive=True)
-            agents = [child for child in children if "Agent" in " ".join(child.cmdline())]
         finally:
             process.kill()
-    # Ray's two agents hold no device, and spend a minute trying to report the death before they follow.
-    _, alive = psutil.wait_procs([child for child in children if child not in agents], timeout=30)
-    for agent in agents:
-        with suppress(psutil.NoSuchProcess):
-            agent.kill()
-    left = [child.cmdline() for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-    assert not left, left
+    assert_all_end(children)
+
+
+def assert_all_end(processes, seconds=30):
+    def running():
+        found = []
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                found += (
+                    [process.cmdline()] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+                )
+        return found
+
+    deadline = time.monotonic() + seconds
+    while running() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not running()
 
 
 def sockets(process):

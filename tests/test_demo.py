@@ -60,5 +60,8 @@ def test_a_killed_demo_continues_and_shortens_the_responses(tmp_path):
     assert 60 <= base["pass1"] <= 95
     assert final["tokens"] < 0.7 * base["tokens"]
     assert final["pass1"] > base["pass1"] - 3
-    assert result.stdout.splitlines()[-2].split()[:3] == ["LAPO-I", f"{final['pass1']:.1f}%", f"{final['tokens']:.1f}"]
+    assert result.stdout.splitlines()[4].split()[:3] == ["LAPO-I", f"{final['pass1']:.1f}%", f"{final['tokens']:.1f}"]
+    extended = json.loads((tmp_path / "self_declared/eval/summary.json").read_text())["average"]
+    assert (extended["declared"] >= 95, extended["declared_correlation"] >= 0.8) == (True, True)
+    assert extended["pass1"] >= final["pass1"] - 2
     assert "Training curves" in (tmp_path / "report.html").read_text()

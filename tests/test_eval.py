@@ -167,3 +167,15 @@ def test_the_longest_prompt_keeps_all_32768_new_tokens_through_vllm(cluster, tmp
     assert main(["eval", str(tmp_path), *words, "--gpus", "1"]) == 0
     (scored,) = responses(tmp_path)
     assert (scored.tokens, scored.truncated) == (32768, True)
+
+
+def test_a_length_limit_adds_the_exceed_rate_and_the_joint_score(tmp_path, capsys):
+    samples = [("\\boxed{1}", 4000), ("\\boxed{1}", 4001), ("\\boxed{2}", 10), ("\\boxed{1}", 9000)]
+    rows = [{"benchmark": "own", "id": "q", "gold": "1", "response": text, "tokens": count} for text, count in samples]
+    (tmp_path / "responses.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    command = ["eval", "--responses", str(tmp_path / "responses.jsonl"), "--length_limit", "4000"]
+    assert main([*command, "--json"]) == 0
+    average = json.loads(capsys.readouterr().out)["average"]
+    assert (average["pass1"], average["exceed"], average["joint"]) == (75, 50, 25)
+    assert main(command) == 0
+    assert "Exceed: over 4,000 tokens" in capsys.readouterr().out

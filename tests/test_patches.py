@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -65,6 +66,11 @@ def test_rays_api_server_still_asks_for_cloud_metadata_with_statistics_off():
 def test_ray_still_decides_at_import_to_leave_loopback():
     assert "if not ray_constants.ENABLE_RAY_CLUSTER:" in source("ray", "_private/services.py")
     assert "\nENABLE_RAY_CLUSTER = env_bool(" in source("ray", "_private/ray_constants.py")
+
+
+def test_rays_agents_still_retry_for_a_minute_to_report_their_parents_death():
+    assert "publish_error_to_driver(" in source("ray", "_private/process_watcher.py")
+    assert re.search(r"publish_error\(.*, 60\)", source("ray", "_private/utils.py"))
 
 
 @pytest.mark.vllm

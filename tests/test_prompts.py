@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from openrlhf_lapo.demo.base_model import make_tokenizer
 from openrlhf_lapo.errors import InputError
 from openrlhf_lapo.methods.base import Budget
+from openrlhf_lapo.methods.baselines import L1Exact, ThinkPrune
 from openrlhf_lapo.methods.lapo import Internalization
 from openrlhf_lapo.models import Model
 from openrlhf_lapo.problems.prompts import PromptBuilder
@@ -90,3 +91,19 @@ def test_text_round_trips_whatever_class_the_tokenizer_declares(toy, tmp_path):
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert tokenizer.decode(ids) == text
     assert tokenizer.decode([*ids, len(tokenizer) + 5]) == text, "an id in the model's padding decodes to nothing"
+
+
+def test_l1_extends_the_question_and_thinkprune_the_system_prompt():
+    l1, prune = L1Exact().declaration(Budget(512, False), 4096), ThinkPrune().declaration(None, 4096)
+    paper = PromptBuilder(None, "paper")
+    assert "What is 1+1? Think for 512 tokens. Please think" in paper.text(QUESTION, l1)
+    assert f"answer here. {prune.text} User: What is 1+1? Please" in paper.text(QUESTION, prune)
+
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    own = [("system", "Be brief."), ("user", "Hi")]
+    chat, messages = PromptBuilder(tokenizer, "chat"), PromptBuilder(tokenizer, "messages")
+    assert chat.text(QUESTION, prune).startswith(f"[system]{prune.text}[user]What is 1+1? Please")
+    assert messages.text("", prune, own) == f"[system]Be brief. {prune.text}[user]Hi"
+    assert messages.text("", l1, own) == "[system]Be brief.[user]Hi Think for 512 tokens."
+    assert messages.text(QUESTION) == "[user]What is 1+1?"

@@ -63,3 +63,29 @@ def test_a_bad_line_is_named_and_nothing_is_printed(replay, change, message):
 
 def test_an_empty_file_is_an_error(replay):
     assert "holds no groups" in replay([], "--method", "lapo_d")[2]
+
+
+def test_gr3_calibrates_only_when_asked(replay):
+    line = {"id": "q", "lengths": [300, 350, 400, 420, 450, 500, 600, 4096], "channels": {"correct": [1] * 7 + [0]}}
+    assert replay([line], "--method", "gr3") == replay([line], "--method", "gr3", "--method.alpha", "0.33")
+    assert replay([line], "--method", "gr3", "--method.calibrate") == replay(
+        [line], "--method", "gr3", "--method.alpha", "0.2"
+    )
+    status, _, message = replay([line], "--method", "gr3", "--method.calibrate", "--method.candidates", "0.5", "1")
+    assert (status, "0.00% at 0.5" in message) == (2, True)
+    assert "negative reward" in replay([line | {"channels": {"correct": [-1] * 8}}], "--method", "gr3")[2]
+
+
+def test_groups_are_filtered_only_when_asked(replay):
+    tied = {"id": "t", "lengths": [5, 6], "channels": {"correct": [1, 1], "length": [1, 1]}}
+    line = LINE | {"channels": {"correct": [1, 0], "length": [1, 1]}}
+    assert replay([line, tied], "--method", "gdpo")[0]["advantages"][0] == pytest.approx(1.5**0.5, abs=1e-4)
+    kept, dropped = replay([line, tied], "--method", "gdpo", "--filter_groups")
+    assert kept["advantages"][0] == pytest.approx(0.5**0.5, abs=1e-4)
+    assert dropped == {"id": "t", "advantages": [0, 0], "filtered": True}
+
+
+def test_weights_name_channels_that_every_line_has(replay):
+    assert replay([LINE], "--method", "gdpo", "--method.weights.length", "0.5")[0]["advantages"][0] > 0
+    assert "weight for 'lenght'" in replay([LINE], "--method", "gdpo", "--method.weights.lenght", "0.5")[2]
+    assert "line 2" in replay([LINE, LINE | {"channels": {"correct": [1, 0]}}], "--method", "dvao")[2]

@@ -6,6 +6,7 @@ import pytest
 
 from openrlhf_lapo.cli.main import main
 from openrlhf_lapo.recipes import SHIPPED, load_settings
+from openrlhf_lapo.resuming import differences
 from openrlhf_lapo.schema import fields, flatten
 from openrlhf_lapo.settings import Settings
 
@@ -132,3 +133,49 @@ def test_commands_that_need_no_model_import_no_torch(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_daras_recipes_hold_its_settings():
+    math, tools = load_settings("dara_math"), load_settings("dara_tools")
+    assert (math.total_steps(39_000), math.updates_per_step, math.responses_per_step) == (200, 8, 512 * 16)
+    assert (math.problems_per_draw, math.max_prompt_tokens, math.length_limit) == (768, 1024, 4000)
+    assert (tools.total_steps(3920), tools.updates_per_step, tools.responses_per_step) == (100, 4, 512 * 4)
+    assert (tools.max_prompt_tokens, tools.actor.entropy_coef, tools.method.votes) == (2048, 0.001, "token")
+    assert math.reward.channels == {"correct": "math", "length": "length"}
+    assert tools.reward.channels == {"correct": "tool_call", "format": "tool_format"}
+
+
+@pytest.mark.parametrize("stage", ["lapo_stage1", "lapo_stage2"])
+def test_the_recipes_for_a_small_card_describe_the_same_run(stage):
+    full, small = (
+        {"settings": load_settings(name).model_dump(), "fingerprints": {}} for name in (stage, f"{stage}_40gb")
+    )
+    assert differences(full, small, {}) == []
+    assert small["settings"]["run_dir"] == f"runs/{stage}"
+
+
+def test_changing_the_method_is_one_setting():
+    assert load_settings("lapo_stage1", {"method.name": "gr3"}).method.alpha == 0.33, "not LAPO's alpha"
+    dara = load_settings("lapo_stage1", {"method.name": "dara_asym"})
+    assert (list(dara.reward.sources), dara.length_limit) == (["correct", "length"], 2048)
+    assert load_settings("dara_tools", {"method.name": "gdpo"}).method.votes == "token"
+    assert list(load_settings("dara_math", {"reward.channels.length": None}).reward.sources) == ["correct"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("lapo_stage1 --reward.model_name_or_path org/rm", "only 0 and 1"),
+        ("dara_tools --method.name gr3", "negative reward"),
+        ("dara_math --reward.channels.format tool_format", "maths and tool calls"),
+        ("dara_math --reward.channels.style lenght", "there is no reward 'lenght'"),
+        ("dara_math --reward.channels length", "--reward.channels.NAME SOURCE"),
+        ("dara_math --method.fixed_weights.format 5", "weight for 'format'"),
+        ("dara_math --rollout.filter_groups_from 100", "cannot be less"),
+        ("lapo_stage2 --method.self_declare --method.guidance outside", "exact or range"),
+        ("l1_exact --method.targets 900 100", "the smaller first"),
+    ],
+)
+def test_rewards_that_do_not_suit_the_method_are_refused(capsys, words, message):
+    assert main(["train", *words.split(), "--dry-run"]) == 2
+    assert message in capsys.readouterr().err

@@ -225,7 +225,7 @@ def test_acc_only_trains_and_logs_to_weights_and_biases(cluster, toy, tmp_path, 
 
 
 def test_verdicts_are_the_same_inside_a_ray_actor(cluster):
-    pairs = [("2\\sqrt{2}", "\\boxed{\\sqrt{8}}"), ("2\\sqrt{2}", "\\boxed{\\sqrt{9}}"), ("1/2", "\\boxed{0.5}")]
+    pairs = [("3", "\\boxed{\\log_2 8}"), ("3", "\\boxed{\\log_2 9}"), ("1/2", "\\boxed{0.5}")]
 
     @ray.remote(num_cpus=0, max_concurrency=2)
     class Host:

@@ -1,5 +1,7 @@
 """A model that writes some "Wait"s and then guesses 0 or 1, so that groups mix right and wrong, long and short."""
 
+import hashlib
+import json
 import random
 
 import torch
@@ -25,25 +27,29 @@ OPTIONS = {
 
 
 def build(folder):
-    torch.manual_seed(0)
-    rng, tokenizer = random.Random(0), make_tokenizer()
-    model = make_model(tokenizer)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-
-    def example():
+    def example(rng):
         declaration = rng.choice(["", f" I will answer the question with {rng.randint(5, 20)} tokens."])
-        answer = f"{' Wait' * rng.randint(1, 16)}</think>\\boxed{{{rng.randint(0, 1)}}}{tokenizer.eos_token}"
-        return torch.tensor(tokenizer.encode(f"{rng.choice(PROBLEMS).question}<think>{declaration}{answer}"))
+        answer = f"{' Wait' * rng.randint(1, 16)}</think>\\boxed{{{rng.randint(0, 1)}}}"
+        return f"{rng.choice(PROBLEMS).question}<think>{declaration}{answer}"
 
+    imitate(folder / "model", make_tokenizer(), example)
+    write_problems(folder / "problems.jsonl", PROBLEMS)
+    return folder
+
+
+def imitate(folder, tokenizer, example):
+    """Saves a model that was trained briefly on what `example(rng)` writes."""
+    torch.manual_seed(0)
+    rng, model = random.Random(0), make_model(tokenizer)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(120):
-        labels = pad_sequence([example() for _ in range(16)], batch_first=True, padding_value=-100)
+        rows = [torch.tensor(tokenizer.encode(example(rng) + tokenizer.eos_token)) for _ in range(16)]
+        labels = pad_sequence(rows, batch_first=True, padding_value=-100)
         model(labels.clamp(min=0), labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-    write_problems(folder / "problems.jsonl", PROBLEMS)
-    return folder
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def options(toy, run_dir, more=None):
@@ -89,3 +95,13 @@ def plain_logprobs(model, prompt, response, temperature=1.0):
     ids = torch.tensor([*prompt, *response])
     logprobs = (model(ids[None]).logits[0, :-1].float() / temperature).log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[len(prompt) - 1 :, 0].numpy()
+
+
+def outcome(run):
+    """All that a resumed run has to share with an unbroken one."""
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    files = [*sorted(run.glob("groups/*")), run / "budgets.json", *run.glob("model/[bm]*")]
+    return {
+        "metrics": [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines],
+        **{str(path.relative_to(run)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files},
+    }

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     entries = parse_entries(labels, list(dict.fromkeys(args.seeds)))
     if is_demo:
         one_thread()
-        recipe, entries = "demo_stage1", [setup.scaled(entry) for entry in entries]
+        recipe, entries = "demo_compare", [setup.scaled(entry) for entry in entries]
         overrides = setup.placement(folder, overrides.get("device", "auto")) | overrides
     sizes = args.benchmarks, args.samples, args.max_problems
     comparison = Comparison(recipe, overrides, entries, folder, *sizes, args.keep_checkpoints)

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max_problems", "--eval.max_samples", type=positive, help="use only each set's first problems")
     _add_fields(parser, Protocol, "")
+    add("--length_limit", type=positive, help="also give the shares of responses over it, and right within it")
     add("--name", help="keep this evaluation in a subfolder, beside the model's others")
     add("--output", type=Path, help="the evaluation's folder, for one MODEL; default: RUN/eval, or under runs/eval")
     add("--report", type=Path, metavar="FOLDER", help="end with `lapo report` on the models, written there")
@@ -64,7 +65,9 @@ def run(args: argparse.Namespace) -> None:
     if args.name and not re.fullmatch(r"(?!problems$)\w[\w.-]*", args.name):
         raise InputError(f"--name {args.name!r} cannot name a subfolder. Use letters, digits and dashes.")
     if args.responses:
-        _print(args.responses, score_file(args.responses, _given(args, Protocol, "").grader), args.json)
+        _print(
+            args.responses, score_file(args.responses, _given(args, Protocol, "").grader, args.length_limit), args.json
+        )
         return
     folders = []
     for model, folder, summary in _regrade(args) if args.regrade else _evaluate(args):
@@ -83,7 +86,7 @@ def _regrade(args: argparse.Namespace) -> Iterator[tuple[str, Path, dict[str, An
     for model in args.models:
         own = EvalFolder(Path(model))
         folder = own if own.record_file.is_file() else EvalFolder.find(args.output or default_folder(model, args.name))
-        yield model, folder.path, regrade(folder)
+        yield model, folder.path, regrade(folder, args.length_limit)
 
 
 def _evaluate(args: argparse.Namespace) -> Iterator[tuple[str, Path, dict[str, Any]]]:
@@ -97,7 +100,7 @@ def _evaluate(args: argparse.Namespace) -> Iterator[tuple[str, Path, dict[str, A
         benchmarks = load_benchmarks(args.benchmarks, protocol, args.folder)
         from openrlhf_lapo.evaluation.runner import Evaluation
 
-    place = args.device, args.sampler, args.gpus, vllm
+    place = args.device, args.sampler, args.gpus, vllm, args.length_limit
     evaluation = Evaluation(benchmarks, protocol, args.samples, args.max_problems, *place)
     for folder, name in folders.items():
         with libraries_on_stderr():

@@ -16,10 +16,11 @@ from openrlhf_lapo.run_folder import VERSION, RunFolder, staged
 TRAINING_PROBLEMS = 512
 HELD_OUT_PROBLEMS = 500
 COMPARED = (
-    *("acc_only", "acc_only:train.num_episodes=6", "lapo_d", "lapo_i", "lapo_i:self_declare=true"),
+    *("acc_only", "acc_only:train.num_episodes=4", "lapo_d", "lapo_i", "lapo_i:self_declare=true"),
     *("grpo", "gdpo", "dara_sym", "dara_asym", "dara_asym:fixed_weights.length=5", "dvao"),
-    *("gr3", "gr3:calibrate=true", "gr3:saturated=keep", "additive"),
-    *("l1_exact", "l1_max", "thinkprune:limit=80", "hapo"),
+    *("gr3:calibrate=true", "gr3:saturated=keep", "additive"),
+    *("l1_exact", "l1_max", "thinkprune:limit=120", "hapo"),
+    *("lapo_d:train.skip_tied_groups=true", "lapo_i:train.skip_tied_groups=true"),
 )
 
 

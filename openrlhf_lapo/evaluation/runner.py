@@ -41,6 +41,8 @@ class Evaluation:
     sampler: str = "auto"
     gpus: int | None = None
     vllm: Vllm = Vllm()  # noqa: RUF009 - it is frozen
+    length_limit: int | None = None
+    """For the summary's exceed rate and joint score."""
 
     def run(self, name: str, path: Path) -> dict[str, Any]:
         """Samples whatever the folder at `path` still lacks, and returns the summary."""
@@ -55,7 +57,7 @@ class Evaluation:
                 done = len(wanted) - len(missing)
                 responses = self._sample(model, folder, missing)
                 folder.append(tqdm(responses, "Sampling", len(wanted), initial=done, mininterval=5, smoothing=0))
-            return write_summary(folder)
+            return write_summary(folder, self.length_limit)
 
     def _sample(self, model: Model, folder: EvalFolder, missing: set[tuple[str, str, int]]) -> Iterator[Scored]:
         protocol, entries = self.protocol, folder.record["benchmarks"]

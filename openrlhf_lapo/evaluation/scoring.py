@@ -49,19 +49,19 @@ def score(
     )
 
 
-def write_summary(folder: EvalFolder) -> dict[str, Any]:
+def write_summary(folder: EvalFolder, length_limit: int | None = None) -> dict[str, Any]:
     record = folder.record
-    summary = {"model": record["model"], "protocol": record["protocol"]} | _summary(folder.complete())
+    summary = {"model": record["model"], "protocol": record["protocol"]} | _summary(folder.complete(), length_limit)
     write_json(folder.summary_file, summary)
     return summary
 
 
-def score_file(path: Path | str, grader: str = "math") -> dict[str, Any]:
+def score_file(path: Path | str, grader: str = "math", length_limit: int | None = None) -> dict[str, Any]:
     """Grades saved responses, of any subset of problems and samples."""
-    return _summary(_graded(_read(path), grader))
+    return _summary(_graded(_read(path), grader), length_limit)
 
 
-def regrade(folder: EvalFolder) -> dict[str, Any]:
+def regrade(folder: EvalFolder, length_limit: int | None = None) -> dict[str, Any]:
     """Replaces the verdicts in an evaluation's folder with this grader's."""
     with locked(folder.path):
         fresh = EvalFolder(folder.path)
@@ -70,11 +70,11 @@ def regrade(folder: EvalFolder) -> dict[str, Any]:
         saved = (_Ungraded(*(getattr(old, key) for key in _Ungraded._fields)) for old in folder.saved())
         fresh.append(_graded(saved, Protocol(**folder.record["protocol"]).grader))
         publish(fresh.responses_file, folder.responses_file)
-        return write_summary(folder)
+        return write_summary(folder, length_limit)
 
 
-def _summary(responses: Iterable[Scored]) -> dict[str, Any]:
-    summary, short = summarize(responses), []
+def _summary(responses: Iterable[Scored], length_limit: int | None) -> dict[str, Any]:
+    summary, short = summarize(responses, length_limit), []
     for name, scores in summary["benchmarks"].items():
         problems = NAMED[name].rows if name in NAMED else 0
         if scores["problems"] < problems or scores["samples"] < problems * default_samples(name):

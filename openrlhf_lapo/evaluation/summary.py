@@ -37,9 +37,7 @@ def tally(responses: Iterable[Scored]) -> dict[str, Problems]:
     """By benchmark. Everything is sorted, so that the order of arrival changes no figure."""
     found: dict[str, dict[str, list[Outcome]]] = defaultdict(lambda: defaultdict(list))
     for scored in responses:
-        found[scored.benchmark][scored.id].append(
-            Outcome._make(getattr(scored, name) for name in Outcome._fields)
-        )
+        found[scored.benchmark][scored.id].append(Outcome._make(getattr(scored, name) for name in Outcome._fields))
     if not found:
         raise InputError("there are no responses to score. Give at least one.")
     return {
@@ -85,12 +83,25 @@ def declared_correlation(benchmarks: Iterable[Problems]) -> float | None:
     return None if correlation is None else _rounded(correlation)
 
 
-def summarize(responses: Iterable[Scored]) -> dict[str, Any]:
+def against_limit(benchmarks: Sequence[Problems], limit: int) -> dict[str, float]:
+    """DARA's two rates: over the limit, and right within it."""
+    return {
+        "exceed": _rounded(mean_of(benchmarks, lambda one: 100 * (one.tokens > limit))),
+        "joint": _rounded(mean_of(benchmarks, lambda one: 100 * (one.correct and one.tokens <= limit))),
+    }
+
+
+def summarize(responses: Iterable[Scored], length_limit: int | None = None) -> dict[str, Any]:
     """Rates are in percent. The keys are described in docs/report.md."""
     benchmarks = tally(responses)
+
+    def entry(some: Sequence[Problems]) -> dict[str, Any]:
+        return figures(some) | (against_limit(some, length_limit) if length_limit else {})
+
     return {
-        "benchmarks": {name: figures([problems]) for name, problems in benchmarks.items()},
-        AVERAGE: figures(list(benchmarks.values())),
+        "benchmarks": {name: entry([problems]) for name, problems in benchmarks.items()},
+        AVERAGE: entry(list(benchmarks.values())),
+        **({"length_limit": length_limit} if length_limit else {}),
     }
 
 
@@ -149,7 +160,10 @@ def format_summary(summary: Mapping[str, Any]) -> str:
     entries = [*summary["benchmarks"].items(), (AVERAGE, summary[AVERAGE])]
     correlated = any(entry.get("declared_correlation") is not None for _, entry in entries)
     channels = list(summary[AVERAGE].get("channels", ()))
-    rows = [[*header, "truncated", "timed out", "declared", *(["rank corr."] if correlated else []), *channels]]
+    limited = ["exceed", "joint"] if "length_limit" in summary else []
+    rows = [
+        [*header, *limited, "truncated", "timed out", "declared", *(["rank corr."] if correlated else []), *channels]
+    ]
     for name, entry in entries:
         k, best = list(entry["pass_at_k"].items())[-1]
         rows.append(
@@ -162,12 +176,13 @@ def format_summary(summary: Mapping[str, Any]) -> str:
                 f"{best:.1f} @{k}",
                 f"{entry['tokens']:,.0f}",
                 format_interval(entry["tokens_interval"], ",.0f"),
-                *(format_rate(entry[field]) for field in _RATES),
+                *(format_rate(entry[field]) for field in (*limited, *_RATES)),
                 *([format_number(entry["declared_correlation"], ".2f")] if correlated else []),
                 *(format_number(entry.get("channels", {}).get(channel), ".3f") for channel in channels),
             ]
         )
     notes = ["Intervals cover decoding noise on these problems. Declared: states its own budget."]
+    notes += [f"Exceed: over {summary['length_limit']:,} tokens. Joint: right within them."] if limited else []
     notes += ["Rank corr.: of that budget and the length."] if correlated else []
     notes += [f"Mean rewards: {', '.join(channels)}."] if channels else []
     return f"{format_rows(rows)}\n{' '.join(notes)}"

@@ -82,7 +82,8 @@ class VllmEngine:
             import vllm
         except ModuleNotFoundError as error:
             raise InputError(
-                f"{error}. For GPUs, run `bash train_scripts/install.sh gpu`; to run without, pass --device cpu."
+                f"{error}. For GPUs, run `bash train_scripts/install.sh gpu` or install the extra locked-gpu; "
+                "to run without, pass --device cpu."
             ) from None
         self._config = config
         self._llm = vllm.LLM(**engine_arguments(config, device))

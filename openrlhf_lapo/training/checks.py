@@ -63,9 +63,13 @@ class Checks:
         """On a cluster, each worker checks its own node as it starts."""
         return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
+    @property
+    def _may_use_gpus(self) -> bool:
+        return self.settings.device != "cpu" and not self._elsewhere and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+
     @cached_property
     def _cards(self) -> list[machine.Gpu]:
-        return [] if self.settings.device == "cpu" or self._elsewhere else machine.gpus()
+        return machine.gpus() if self._may_use_gpus else []
 
     def _batches(self) -> str:
         settings = self.settings
@@ -99,19 +103,20 @@ class Checks:
         return f"{wanted or len(cards)} of {len(cards)}: {', '.join(sorted({card.name for card in cards}))}"
 
     def _driver(self) -> str:
-        if not self._cards:
-            return "not needed here"
-        driver, wheel = machine.driver_cuda(), machine.wheel_cuda()
+        # A very old driver cannot list its cards in the form that is asked for.
+        driver, wheel = machine.driver_cuda() if self._may_use_gpus else None, machine.wheel_cuda()
         if driver and driver < (wheel or machine.LOCKED_CUDA):
             raise InputError(
                 f"the driver is for CUDA {driver}, and the wheels need CUDA {wheel or machine.LOCKED_CUDA}. "
-                "See 'Older drivers' in docs/install.md."
+                "See 'Older drivers' in docs/install.md, or pass --device cpu."
             )
+        if not self._cards:
+            return "not needed here"
         vllm = machine.installed("vllm")
         if not wheel or not (vllm or self.settings.sampler == "transformers"):
             raise InputError(
                 f"{'vLLM is not installed' if wheel else 'PyTorch is a build for CPUs'}. "
-                "Run `bash train_scripts/install.sh gpu`, or pass --device cpu."
+                "Run `bash train_scripts/install.sh gpu` or install the extra locked-gpu, or pass --device cpu."
             )
         return f"CUDA {driver}, for PyTorch {machine.installed('torch')} and vLLM {vllm}"
 

@@ -217,21 +217,29 @@ class Trainer:
     def _save(self) -> None:
         self._unsaved = False
         method, step, timing = self.settings.method, self.progress.step, dict[str, float]()
-        if (free := free_disk_bytes(self.run.path)) < self._needs.checkpoint:
-            raise RunError(
-                f"the disk is full: {self.run.path} has {free / 1e9:.3g} GB free, and the checkpoint of step {step} "
-                f"needs {self._needs.checkpoint / 1e9:.3g}. Free some space"
-            )
+        self._require_room()
         budgets = BudgetTable.made_by(method, get(self.store.snapshot.remote()))
         request = method.evaluation_request(self.settings.rollout.max_new_tokens)
         origin = {"base_model": self.inputs.model.origin["base_model"], "method": method.name, "step": step}
         origin |= {"prompt": asdict(request)} if request else {}
         ranks, keep = len(self.learners.actors), self.settings.ckpt.max_num
         with timed(timing, "save"), self.run.new_checkpoint(self.progress, ranks, keep) as checkpoint:
-            self.learners.save(checkpoint.state_folder, checkpoint.model_folder)
+            try:
+                self.learners.save(checkpoint.state_folder, checkpoint.model_folder)
+            except RunError:
+                # PyTorch's own error does not say so.
+                self._require_room(share=0.01)
+                raise
             budgets.write(checkpoint.budgets_file)
             write_json(checkpoint.model_folder / ORIGIN_FILE, {"version": ORIGIN_VERSION, **origin})
         logger.info("Saved step %d in %.1f s", step, timing["time/save"])
+
+    def _require_room(self, share: float = 1) -> None:
+        if (free := free_disk_bytes(self.run.path)) < share * self._needs.checkpoint:
+            raise RunError(
+                f"the disk is full: {self.run.path} has {free / 1e9:.3g} GB free, and a checkpoint "
+                f"needs {self._needs.checkpoint / 1e9:.3g}. Free some space"
+            )
 
     def _save_before_stopping(self, cause: Exception) -> None:
         """A dead sampler or a failed reward does not stand in the way of a save."""

@@ -14,7 +14,15 @@ from openrlhf_lapo.evaluation.report.runs import Run, Training, read_runs
 from openrlhf_lapo.evaluation.report.text import one_line
 from openrlhf_lapo.evaluation.results import EvalFolder
 from openrlhf_lapo.evaluation.statistics import Interval
-from openrlhf_lapo.evaluation.summary import AVERAGE, Outcome, Problems, channel_means, declared_correlation, mean_of
+from openrlhf_lapo.evaluation.summary import (
+    AVERAGE,
+    Outcome,
+    Problems,
+    against_limit,
+    channel_means,
+    declared_correlation,
+    mean_of,
+)
 from openrlhf_lapo.files import read_versioned
 from openrlhf_lapo.methods.compliance import HOLD, WINDOW, steps_to_compliance
 from openrlhf_lapo.run_folder import VERSION, RunFolder
@@ -177,12 +185,11 @@ def _measure(benchmarks: Sequence[Problems], limit: int) -> dict[str, float | No
     values: dict[str, Callable[[Outcome], float]] = {
         "pass1": lambda one: 100 * one.correct,
         "tokens": lambda one: one.tokens,
-        "exceed": lambda one: 100 * (one.tokens > limit),
-        "joint": lambda one: 100 * (one.correct and one.tokens <= limit),
         "declared": lambda one: 100 * (one.declared is not None),
     }
     return {
         **{key: mean_of(benchmarks, value) for key, value in values.items()},
+        **against_limit(benchmarks, limit),
         "declared_correlation": declared_correlation(benchmarks),
         **{CHANNEL + name: mean for name, mean in channel_means(benchmarks).items()},
     }

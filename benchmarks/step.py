@@ -1,0 +1,155 @@
+"""Times a training step of `lapo_d` against stock OpenRLHF's, on the same model and the same response lengths.
+
+    .venv-vllm/bin/python benchmarks/step.py cpu [WORKLOAD]...      tiny models; needs vLLM's CPU build
+    python benchmarks/step.py gpu                                   one GPU's quarter of the paper's step
+
+Both need ../shared, which holds the launchers of stock OpenRLHF and the GPU's workload. Each figure is the median of
+the steps after the first. Stock OpenRLHF is run with several sets of flags, and the fastest counts.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+SHARED = HERE.parents[1] / "shared"
+GROUP = 8
+
+
+class Workload(NamedTuple):
+    prompts: int
+    cap: int
+    vocabulary: int
+    steps: int
+    micro_batches: tuple[int, ...]
+    """The sizes to try for stock OpenRLHF, which cannot pack on CPUs."""
+
+
+WORKLOADS = {
+    "short": Workload(4, 32, 384, 8, (8,)),
+    "medium": Workload(16, 256, 384, 4, (4, 16)),
+    "long": Workload(4, 2048, 384, 3, (1, 4)),
+    "wide": Workload(2, 64, 151_936, 3, (1, 4)),
+}
+
+
+def run(*command, **variables) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | variables)
+    if result.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}")
+    return result.stdout
+
+
+def words(values: dict) -> list[str]:
+    return [word for key, value in values.items() for word in (f"--{key}", str(value))]
+
+
+def sizes(prompts: int, cap: int, prompt_cap: int) -> dict:
+    """As in the paper's recipe, a step has 8 updates, though none smaller than a group."""
+    return {
+        "rollout.batch_size": prompts,
+        "train.batch_size": max(prompts, GROUP),
+        "rollout.max_new_tokens": cap,
+        "data.max_len": cap + prompt_cap,
+    }
+
+
+def ours(folder: Path, values: dict, recipe: str = "lapo_stage1") -> dict:
+    inputs = {"actor.model_name_or_path": folder / "model", "data.prompt_dataset": folder / "prompts.jsonl"}
+    fixed = {"data.prompt_template": "{question}", "train.num_episodes": 1, "actor.num_gpus_per_node": 1}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        printed = run(sys.executable, HERE / "replay.py", recipe, *words(inputs | fixed | values), "--run_dir", scratch)
+    steps = json.loads(printed.splitlines()[-1])[1:]
+    return {key: statistics.median(step[key] for step in steps) for key in steps[0] if all(key in s for s in steps)}
+
+
+def stock_seconds(log: str) -> float:
+    steps = re.findall(r"Global step.*'timing/step_total': ([\d.]+)", log)
+    if len(steps) < 2:
+        sys.exit(f"stock OpenRLHF did not finish two steps:\n{log[-3000:]}")
+    return statistics.median(map(float, steps[1:]))
+
+
+def report(label: str, step: dict, stock: float) -> None:
+    total, passes = step["time/step"], step["time/old_logprobs"] + step["time/update"]
+    rest = total - step["time/sample"] - passes
+    memory = f", learner's peak {step['learner_peak_gib']:.1f} GiB" if "learner_peak_gib" in step else ""
+    print(
+        f"  {label:24}{total:8.3f} s {stock / total:5.1f}x   sampling {step['time/sample']:.3f}, passes {passes:.3f}, "
+        f"the rest {rest:.3f} ({rest / total:.1%}){memory}",
+        flush=True,
+    )
+
+
+def write_cpu_workload(folder: Path, workload: Workload) -> None:
+    """Lengths are log-normal, with about a third cut at the cap. A response that is cut is wrong."""
+    import numpy as np
+
+    sys.path.insert(0, str(HERE.parent / "tests"))
+    from toy_task import random_model
+
+    random_model(folder / "model", vocab_size=workload.vocabulary, initializer_range=0.02).bfloat16().save_pretrained(
+        folder / "model"
+    )
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(workload.steps * workload.prompts):
+        lengths = (0.68 * workload.cap * rng.lognormal(0, 0.7) * rng.lognormal(0, 0.35, GROUP)).clip(2, workload.cap)
+        correct = (lengths < workload.cap) & (rng.random(GROUP) < rng.beta(4, 0.8))
+        answer = json.dumps({"lengths": lengths.astype(int).tolist(), "correct": correct.tolist()})
+        rows.append({"problem": "".join(rng.choice(list("0123456789"), rng.integers(15, 40))), "answer": answer})
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def on_cpus(folder: Path, name: str) -> None:
+    workload = WORKLOADS[name]
+    write_cpu_workload(folder, workload)
+    (folder / "unused.py").write_text("reward_func = None\n")
+    common, times = sizes(workload.prompts, workload.cap, 64), {}
+    for size in workload.micro_batches:
+        flags = common | dict.fromkeys(("train.micro_batch_size", "rollout.micro_batch_size"), size)
+        flags |= {"data.input_key": "problem", "data.label_key": "answer", "ckpt.output_dir": folder / "out"}
+        flags |= {"train.agent_func_path": SHARED / "gpu/replay_agent.py", "ckpt.path": folder / "ckpt"}
+        launch = SHARED / "cpu/stock_openrlhf.py", folder / "model", folder / "prompts.jsonl", folder / "unused.py"
+        # It gets as many threads as ours takes.
+        threads = os.environ.get("OMP_NUM_THREADS", str(min(len(os.sched_getaffinity(0)), 8)))
+        log = run(sys.executable, *launch, *words(flags), "--vllm.enable_prefix_caching", OMP_NUM_THREADS=threads)
+        times[size] = stock_seconds(log)
+    tried = ", ".join(f"{seconds:.3f} s with micro-batches of {size}" for size, seconds in times.items())
+    print(f"{name}: {workload.prompts} x {GROUP} responses of up to {workload.cap} tokens; stock takes {tried}")
+    common |= {"device": "cpu", "method.decay": workload.cap / 41}
+    report("ours", ours(folder, common), min(times.values()))
+    if name == "medium":
+        report("with vLLM's sampler", ours(folder, common | {"sampler": "vllm"}), min(times.values()))
+        report("skipping tied groups", ours(folder, common | {"train.skip_tied_groups": True}), min(times.values()))
+
+
+def on_a_gpu(folder: Path) -> None:
+    run(sys.executable, SHARED / "gpu/workload.py", folder, 3)
+    run("bash", SHARED / "gpu/stock_openrlhf.sh", "tuned", folder)
+    stock = stock_seconds((folder / "tuned.log").read_text())
+    print(f"{run('nvidia-smi', '-L').splitlines()[0]}; stock OpenRLHF, tuned, takes {stock:.1f} s")
+    common = sizes(32, 4096, 1024)
+    variants = {
+        "ours": ("lapo_stage1", {}),
+        "skipping tied groups": ("lapo_stage1", {"train.skip_tied_groups": True}),
+        "for 40 GB": ("lapo_stage1_40gb", {}),
+    }
+    for label, (recipe, more) in variants.items():
+        report(label, ours(folder, common | more, recipe), stock)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("device", choices=["cpu", "gpu"])
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    arguments = parser.parse_args()
+    for name in (arguments.workloads or WORKLOADS) if arguments.device == "cpu" else [None]:
+        with tempfile.TemporaryDirectory() as scratch:
+            on_cpus(Path(scratch), name) if name else on_a_gpu(Path(scratch))
