@@ -58,6 +58,7 @@ class Model:
         try:
             patterns = ["*.json", "*.safetensors", *_TOKENIZER_FILES, *([] if policy else ["*.model", "*.txt", "*.py"])]
             path = local or Path(snapshot_download(name, allow_patterns=patterns))
+        # The hub's client for large files raises RuntimeError.
         except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise InputError(

@@ -89,19 +89,13 @@ def _downloads(
 
 
 def _fetch_model(name: str, policy: bool) -> str:
-    import httpx
-
     try:
         if local_model(name):
             return _LOCAL
     except InputError:
         # Such as the run that a second stage starts from, which does not exist yet.
         return _LOCAL
-    try:
-        return f"{Model.find(name, policy=policy).parameter_count:,} parameters"
-    # The hub's client for large files raises RuntimeError.
-    except (httpx.HTTPError, RuntimeError) as error:
-        raise InputError(f"the download broke off ({error}).") from None
+    return f"{Model.find(name, policy=policy).parameter_count:,} parameters"
 
 
 def _fetch_problems(source: str, folder: Path, split: str | None = None, config: str | None = None) -> str:

@@ -115,7 +115,7 @@ def _explained(error: RayError) -> Exception:
     if "OutOfMemory" in type(cause).__name__:
         return RunError(f"a worker ran out of memory ({_first_line(cause)}). {_OUT_OF_MEMORY}")
     if isinstance(error, RayTaskError):
-        logger.error(error.traceback_str)
+        logger.error(str(error))
     return RunError(f"a worker failed with {type(cause).__name__}: {_first_line(cause)}")
 
 

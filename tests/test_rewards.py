@@ -144,6 +144,7 @@ def test_a_server_is_one_channel_among_others_and_its_key_is_kept_nowhere(
     server.healthy = len(server.seen) + 32
     more |= {"logger.wandb.project": "test", "reward.workers": 32}
     command = ["train", "lapo_stage1", *toy_task.as_words(toy_task.options(toy, tmp_path / "resumed", more))]
+    monkeypatch.setattr("sys.argv", ["lapo", *command])
     assert main(command) == 1
     server.healthy = 10**9
     assert (main(command), main([*command, "--dry-run"])) == (0, 0)

@@ -3,14 +3,17 @@
 import logging
 import os
 import shutil
+import sys
 import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from openrlhf_lapo.errors import InputError
+from openrlhf_lapo.grading.sources import without_secrets
 from openrlhf_lapo.problems.problem import digest
 from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.settings import Settings
@@ -80,6 +83,8 @@ def _wandb_logger(settings: Settings, run: RunFolder) -> WandbLogger:
     args = SimpleNamespace(**settings.model_dump(mode="json"))
     args.logger = SimpleNamespace(wandb=SimpleNamespace(**names))
     try:
-        return WandbLogger(args)
+        # W&B stores and uploads the command line.
+        with mock.patch.object(sys, "argv", list(map(without_secrets, sys.argv))):
+            return WandbLogger(args)
     except wandb.Error as error:
         raise InputError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
