@@ -34,9 +34,9 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "short": Workload(4, 32, 384, 8, (8,)),
-    "medium": Workload(16, 256, 384, 4, (4, 16)),
+    "medium": Workload(16, 256, 384, 6, (8, 16)),
     "long": Workload(4, 2048, 384, 3, (1, 4)),
-    "wide": Workload(2, 64, 151_936, 3, (1, 4)),
+    "wide": Workload(2, 64, 151_936, 3, (4,)),
 }
 
 
@@ -67,6 +67,9 @@ def ours(folder: Path, values: dict, recipe: str = "lapo_stage1") -> dict:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         printed = run(sys.executable, HERE / "replay.py", recipe, *words(inputs | fixed | values), "--run_dir", scratch)
     steps = json.loads(printed.splitlines()[-1])[1:]
+    for step in steps:
+        step["passes"] = step["time/old_logprobs"] + step["time/update"]
+        step["rest"] = step["time/step"] - step["time/sample"] - step["passes"]
     return {key: statistics.median(step[key] for step in steps) for key in steps[0] if all(key in s for s in steps)}
 
 
@@ -78,8 +81,7 @@ def stock_seconds(log: str) -> float:
 
 
 def report(label: str, step: dict, stock: float) -> None:
-    total, passes = step["time/step"], step["time/old_logprobs"] + step["time/update"]
-    rest = total - step["time/sample"] - passes
+    total, passes, rest = step["time/step"], step["passes"], step["rest"]
     memory = f", learner's peak {step['learner_peak_gib']:.1f} GiB" if "learner_peak_gib" in step else ""
     print(
         f"  {label:24}{total:8.3f} s {stock / total:5.1f}x   sampling {step['time/sample']:.3f}, passes {passes:.3f}, "

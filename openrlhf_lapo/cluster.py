@@ -36,7 +36,7 @@ _QUIET = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 # glibc returns each large tensor to the kernel, which then has to zero the next one's pages.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**29), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 _WAIT_FOR_SLOTS_S = 30
 
 Workers = TypeVar("Workers")

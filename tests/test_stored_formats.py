@@ -43,7 +43,9 @@ def test_a_stopped_run_resumes_to_the_end_that_its_release_gave_it(cluster):
     for ours, theirs in zip(RunFolder("stage2").metrics(), RunFolder("expected").metrics(), strict=True):
         expected = {key: value for key, value in theirs.items() if not key.startswith("time/")}
         assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    assert Path("stage2/budgets.json").read_text() == Path("expected/budgets.json").read_text()
+    assert records.BudgetTable.read(Path("stage2/budgets.json")) == records.BudgetTable.read(
+        Path("expected/budgets.json")
+    )
     weights = (load_file(f"{folder}/model.safetensors") for folder in ("stage2/model", "expected"))
     torch.testing.assert_close(*weights, atol=2e-6, rtol=0)
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from openrlhf_lapo.errors import InputError
-from openrlhf_lapo.files import read_json_lines, read_versioned, write_json
+from openrlhf_lapo.files import json_lines, read_json_lines, read_versioned, write_text
 from openrlhf_lapo.methods.base import Budget, Group, Method
 
 VERSION: Literal[1] = 1
@@ -57,7 +57,8 @@ class BudgetTable:
 
     def write(self, path: Path) -> None:
         budgets = {key: budget_record(budget) for key, budget in sorted(self.budgets.items())}
-        write_json(path, {"version": VERSION, "statistic": self.statistic, "budgets": budgets})
+        # With indents, `json` falls back from C to Python.
+        write_text(path, json_lines([{"version": VERSION, "statistic": self.statistic, "budgets": budgets}]))
 
 
 def budget_record(budget: Budget, *, with_lengths: bool = True) -> dict[str, Any]:

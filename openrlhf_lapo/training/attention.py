@@ -50,12 +50,15 @@ def flash(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, sca
 
 def by_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float) -> Tensor:
     """For CPUs and fp32: one call for each stretch of equally long sequences, with no padding and no mask."""
+    dtype = query.dtype
+    # In bf16 a CPU compiles a kernel for each new length, which takes longer than using it.
+    query, key, value = query.float(), key.float(), value.float()
     sizes, outputs = [count * length for count, length in boundaries.runs], []
     for shape, *parts in zip(boundaries.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
         rows = [part.unflatten(0, shape).transpose(1, 2) for part in parts]
         output = nn.functional.scaled_dot_product_attention(*rows, is_causal=True, scale=scale, enable_gqa=True)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs)
+    return torch.cat(outputs).to(dtype)
 
 
 AttentionInterface.register(NAME, packed_attention)
