@@ -1,6 +1,7 @@
 """The training loop: sync, sample, grade, shape, update, save."""
 
 import copy
+import gc
 import logging
 import math
 from collections.abc import Sequence
@@ -88,6 +89,9 @@ class Trainer:
         run.rewind(self.progress.step)
         self._within_limit = [1 - line.get("exceed", 1) for line in run.metrics()]
         self.reporter = stack.enter_context(closing(Reporter(settings, run, inputs.total_steps)))
+        # Otherwise each large table or batch sets off several collections of the libraries' million objects.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
 
     def run_until(self, last: int) -> None:
         try:
