@@ -3,7 +3,7 @@
     python benchmarks/scale.py
 
 Each size is two steps of stage 2 through the real trainer, with a budget for every problem, a tiny model and responses
-of four tokens. Times are the driver's own CPU seconds, so the model's work is left out.
+of four tokens. Times are their CPU seconds, so the model's work is left out.
 """
 
 import resource
@@ -27,6 +27,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import toy_task
 
 
+def cpu_seconds(others: list[psutil.Process]) -> float:
+    return time.process_time() + sum(sum(process.cpu_times()[:2]) for process in others)
+
+
 def measure(folder: Path, times: int) -> str:
     toy_task.random_model(folder / "model")
     problems = [Problem(problem_id(f"{n}%2"), f"{n}%2", str(n % 2)) for n in range(10_000 * times)]
@@ -38,10 +42,11 @@ def measure(folder: Path, times: int) -> str:
         real = getattr(owner, name)
 
         def wrapper(self):
-            started = time.process_time()
+            stores = [process for process in psutil.Process().children(True) if "BudgetStore" in process.name()]
+            started = cpu_seconds(stores)
             real(self)
-            spent[name] += time.process_time() - started
-            store.extend(p.memory_info().rss for p in psutil.Process().children(True) if "BudgetStore" in p.name())
+            spent[name] += cpu_seconds(stores) - started
+            store.extend(process.memory_info().rss for process in stores)
 
         setattr(owner, name, wrapper)
 

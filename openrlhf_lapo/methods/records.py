@@ -47,18 +47,17 @@ class BudgetTable:
     statistic: str | None = None
 
     @classmethod
-    def made_by(cls, method: Method, budgets: dict[str, Budget]) -> "BudgetTable":
-        return cls(budgets, getattr(method, "statistic", None))
-
-    @classmethod
     def read(cls, path: Path) -> "BudgetTable":
         record = _parse(_TableRecord, read_versioned(path, VERSION), str(path))
         return cls({key: entry.budget() for key, entry in record.budgets.items()}, record.statistic)
 
-    def write(self, path: Path) -> None:
-        budgets = {key: budget_record(budget) for key, budget in sorted(self.budgets.items())}
+    def text(self) -> str:
+        budgets = {key: budget_record(self.budgets[key]) for key in sorted(self.budgets)}
         # With indents, `json` falls back from C to Python.
-        write_text(path, json_lines([{"version": VERSION, "statistic": self.statistic, "budgets": budgets}]))
+        return json_lines([{"version": VERSION, "statistic": self.statistic, "budgets": budgets}])
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.text())
 
 
 def budget_record(budget: Budget, *, with_lengths: bool = True) -> dict[str, Any]:

@@ -34,4 +34,4 @@ def measure_budgets(settings: Settings) -> BudgetTable:
                     raise InputError(f"{objection}.")
                 budgets[sampled.group.id] = method.next_budget(sampled.group, rollout.max_new_tokens)
             progress.update(len(tasks))
-    return BudgetTable.made_by(method, budgets)
+    return BudgetTable(budgets, method.statistic)

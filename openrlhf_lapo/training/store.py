@@ -7,7 +7,7 @@ from typing import Any
 import ray
 
 from openrlhf_lapo.methods.base import Budget
-from openrlhf_lapo.methods.records import budget_summary
+from openrlhf_lapo.methods.records import BudgetTable, budget_summary
 from openrlhf_lapo.watch import watch
 
 
@@ -25,8 +25,9 @@ class BudgetStore:
         self._budgets.update(budgets)
         return budget_summary(self._budgets.values())
 
-    def snapshot(self) -> dict[str, Budget]:
-        return self._budgets
+    def snapshot(self, statistic: str | None) -> str:
+        """As `budgets.json`, which is much quicker to send than the entries."""
+        return BudgetTable(self._budgets, statistic).text()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 from openrlhf_lapo.checkpoints import Checkpoint, Progress
 from openrlhf_lapo.cluster import reserve
 from openrlhf_lapo.errors import InputError, RunError
-from openrlhf_lapo.files import write_json
+from openrlhf_lapo.files import write_json, write_text
 from openrlhf_lapo.machine import free_disk_bytes
 from openrlhf_lapo.methods.base import Outcome
 from openrlhf_lapo.methods.compliance import steps_to_compliance
@@ -222,7 +222,7 @@ class Trainer:
         self._unsaved = False
         method, step, timing = self.settings.method, self.progress.step, dict[str, float]()
         self._require_room()
-        budgets = BudgetTable.made_by(method, get(self.store.snapshot.remote()))
+        budgets = get(self.store.snapshot.remote(getattr(method, "statistic", None)))
         request = method.evaluation_request(self.settings.rollout.max_new_tokens)
         origin = {"base_model": self.inputs.model.origin["base_model"], "method": method.name, "step": step}
         origin |= {"prompt": asdict(request)} if request else {}
@@ -234,7 +234,7 @@ class Trainer:
                 # PyTorch's own error does not say so.
                 self._require_room(share=0.01)
                 raise
-            budgets.write(checkpoint.budgets_file)
+            write_text(checkpoint.budgets_file, budgets)
             write_json(checkpoint.model_folder / ORIGIN_FILE, {"version": ORIGIN_VERSION, **origin})
         logger.info("Saved step %d in %.1f s", step, timing["time/save"])
 
