@@ -17,7 +17,9 @@ class InPlaceLayer(DynamicLayer):
 
     def __init__(self, prefilled: DynamicLayer) -> None:
         super().__init__()
-        vars(self).update(vars(prefilled))
+        self.lazy_initialization(prefilled.keys, prefilled.values)
+        self.keys: Tensor = prefilled.keys
+        self.values: Tensor = prefilled.values
         self._grow()
 
     def _grow(self) -> None:

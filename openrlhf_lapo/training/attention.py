@@ -55,8 +55,8 @@ def by_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Boundarie
     query, key, value = query.float(), key.float(), value.float()
     sizes, outputs = [count * length for count, length in boundaries.runs], []
     for shape, *parts in zip(boundaries.runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-        rows = [part.unflatten(0, shape).transpose(1, 2) for part in parts]
-        output = nn.functional.scaled_dot_product_attention(*rows, is_causal=True, scale=scale, enable_gqa=True)
+        q, k, v = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
+        output = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).to(dtype)
 
