@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -38,6 +40,7 @@ _QUIET = {
 # glibc returns each large tensor to the kernel, which then has to zero the next one's pages.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**29), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 _WAIT_FOR_SLOTS_S = 30
+_TIDYING_S = 15
 
 Workers = TypeVar("Workers")
 
@@ -83,8 +86,9 @@ def keeping_workers() -> Iterator[None]:
     try:
         yield
     finally:
-        for slots in _spare.pop():
-            remove_placement_group(slots.group)
+        with _without_hanging():
+            for slots in _spare.pop():
+                remove_placement_group(slots.group)
 
 
 @contextmanager
@@ -116,7 +120,8 @@ def connect(*, cpus: int = 1, gpus: int | None = None) -> Iterator[None]:
         try:
             yield
         finally:
-            ray.shutdown()
+            with _without_hanging():
+                ray.shutdown()
 
 
 @contextmanager
@@ -149,7 +154,26 @@ def reserve(count: int | None, *, cpu_only: bool) -> Iterator[Slots]:
             if keep:
                 _spare[-1].append(slots)
             else:
-                remove_placement_group(slots.group)
+                with _without_hanging():
+                    remove_placement_group(slots.group)
+
+
+@contextmanager
+def _without_hanging() -> Iterator[None]:
+    """For tidying up after an error. If that was a scheduler ending Ray too, each call to Ray would wait a minute."""
+    error = sys.exc_info()[1]
+
+    def leave() -> None:
+        logger.error("%s; Ray no longer answers. The same command goes on from what was saved.", error)
+        os._exit(getattr(error, "status", 1))
+
+    timer = threading.Timer(_TIDYING_S, leave)
+    if error:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _spare_slots(count: int, device: str) -> Slots | None:

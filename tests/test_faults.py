@@ -161,7 +161,8 @@ def test_sigterm_to_every_process_falls_back_to_a_checkpoint(task, unbroken, tmp
         for member in [command.process, *command.family()]:
             with suppress(psutil.NoSuchProcess):
                 member.terminate()
-        assert command.end()[0] != 0
+        status, last = command.end()
+    assert status in (1, 143), last
     assert_resumes(task, tmp_path / "run", unbroken)
 
 

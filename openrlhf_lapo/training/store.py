@@ -1,7 +1,6 @@
 """LAPO's table M(q) as a Ray actor."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -30,11 +29,8 @@ class BudgetStore:
         return BudgetTable(self._budgets, statistic).text()
 
 
-@contextmanager
-def budget_store(budgets: Mapping[str, Budget]) -> Iterator[Any]:
+def budget_store(budgets: Mapping[str, Budget]) -> Any:
+    """The actor ends with its handle."""
     actor = ray.remote(num_cpus=0)(BudgetStore).remote(budgets)
     watch("the budget store", [actor])
-    try:
-        yield actor
-    finally:
-        ray.kill(actor)
+    return actor

@@ -85,7 +85,7 @@ class Trainer:
             if checkpoint:
                 self.learners.restore(checkpoint.state_folder)
         budgets = BudgetTable.read(checkpoint.budgets_file).budgets if checkpoint else inputs.budgets
-        self.store = stack.enter_context(budget_store(budgets))
+        self.store = budget_store(budgets)
         run.rewind(self.progress.step)
         self._within_limit = [1 - line.get("exceed", 1) for line in run.metrics()]
         self.reporter = stack.enter_context(closing(Reporter(settings, run, inputs.total_steps)))
