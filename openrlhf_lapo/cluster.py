@@ -104,24 +104,30 @@ def connect(*, cpus: int = 1, gpus: int | None = None) -> Iterator[None]:
         os.environ.setdefault(name, value)
     os.environ.update(_NO_TELEMETRY)
     address = os.environ.get("RAY_ADDRESS") or "local"
-    if address == "local":
-        os.environ.update(_LOOPBACK)
-        patches.ray_on_loopback()
-        with patches.ray_without_api_server():
-            ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
-    else:
-        try:
-            ray.init(address, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError) as error:
-            raise InputError(
-                f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Start it or unset that."
-            ) from None
-    with patches.ray_agents_end_with_this_process() if address == "local" else nullcontext():
+    if address != "local":
+        _join(address)
+    with patches.ray_ends_with_this_process(lambda: _start(cpus, gpus)) if address == "local" else nullcontext():
         try:
             yield
         finally:
             with _without_hanging():
                 ray.shutdown()
+
+
+def _start(cpus: int, gpus: int | None) -> None:
+    os.environ.update(_LOOPBACK)
+    patches.ray_on_loopback()
+    with patches.ray_without_api_server():
+        ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR)
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(
+            f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Start it or unset that."
+        ) from None
 
 
 @contextmanager

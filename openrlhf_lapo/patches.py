@@ -1,18 +1,24 @@
 """Every patch to a dependency. tests/test_patches.py has a test for each that fails once it is no longer needed."""
 
 import importlib
-import re
+import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
-import psutil
-
-_AGENT = re.compile(r"^ray::\w+Agent|/agent\.py |/agent/main\.py ")
+_END_MARKED = """
+read _
+for round in 1 2 3 4 5; do
+  found=$(grep -lszx "$1" /proc/[0-9]*/environ | cut -d/ -f3)
+  [ -n "$found" ] || exit 0
+  kill -9 $found 2>/dev/null
+done
+"""
 
 # What OpenRLHF imports at module level from each optional package.
 _STAND_INS = {
@@ -95,13 +101,22 @@ def ray_without_api_server() -> Iterator[None]:
 
 
 @contextmanager
-def ray_agents_end_with_this_process() -> Iterator[None]:
-    """When the driver of a private Ray is killed, its two agents spend a minute trying to report that to it."""
-    raylet = importlib.import_module("ray._private.worker").global_worker.node.all_processes["raylet"][0].process
-    agents = [child.pid for child in psutil.Process(raylet.pid).children() if _AGENT.search(" ".join(child.cmdline()))]
-    # The shell waits for the end of its input, which comes however this process ends.
-    command = ["sh", "-c", 'read _; kill -9 "$@" 2>/dev/null', "sh", *map(str, agents)]
+def ray_ends_with_this_process(start: Callable[[], object]) -> Iterator[None]:
+    """When the driver of a private Ray is killed, its two agents spend a minute trying to report that to it.
+
+    What `start` starts inherits a mark. A shell ends all that bear it when its input closes: at the end of the block,
+    or when this process dies.
+    """
+    mark = uuid.uuid4().hex
+    command = ["sh", "-c", _END_MARKED, "sh", f"LAPO_PRIVATE_RAY={mark}"]
+    # Without SPT_NOENV, Ray's processes write their titles over their environment.
+    marked = {"LAPO_PRIVATE_RAY": mark, "SPT_NOENV": "1"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        os.environ.update(marked)
+        try:
+            start()
+        finally:
+            del os.environ["LAPO_PRIVATE_RAY"]
         yield
 
 

@@ -33,7 +33,8 @@ def assert_all_end(processes, seconds=30):
     deadline = time.monotonic() + seconds
     while running() and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not running()
+    left = running()
+    assert not left, left
 
 
 def sockets(process):

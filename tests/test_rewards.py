@@ -19,6 +19,7 @@ from openrlhf_lapo.errors import InputError, RewardError, RunError
 from openrlhf_lapo.grading.functions import FunctionReward
 from openrlhf_lapo.grading.reward_model import RewardModel
 from openrlhf_lapo.grading.sources import Source
+from openrlhf_lapo.models import Model
 from openrlhf_lapo.run_folder import RunFolder
 from openrlhf_lapo.training.loop import train
 
@@ -266,3 +267,14 @@ def test_the_tool_recipe_runs_on_toolrls_own_rows(cluster, shared_data, r1_shape
     (line,) = RunFolder(tmp_path / "run").metrics()
     assert (line["channel/format"], line["eval/pass1"]) == (0, 0)
     assert -3 <= line["channel/correct"] < 0
+
+
+@pytest.mark.slow
+def test_a_real_classifier_without_a_chat_template_reads_question_and_response_as_a_pair():
+    reward = RewardModel()
+    reward.load(Model.find("cross-encoder/ms-marco-MiniLM-L6-v2", policy=False).path, "cpu", False)
+    responses = ["Paris is the capital of France.", "Bananas are yellow.", "Well. " * 600]
+    question = {"role": "user", "content": "What is the capital of France?"}
+    good, bad, long = reward.score([[question, {"role": "assistant", "content": text}] for text in responses])
+    assert good.value > bad.value + 5
+    assert (good.extras, long.extras) == ({"cut": 0}, {"cut": 1})
