@@ -81,6 +81,7 @@ class Comparison:
     def _settings(self, entry: Entry, seed: int) -> Settings:
         values = {key: value for key, value in self.overrides.items() if _applies(key, entry)} | entry.changes
         values |= {"method.name": entry.method, "train.seed": seed, "run_dir": str(self.folder / entry.runs[seed])}
+        values.setdefault("logger.wandb.run_name", entry.runs[seed])
         if entry.follows:
             (first,) = (other for other in self.entries if other.label == entry.follows)
             values["actor.model_name_or_path"] = str(self.folder / first.runs[seed])

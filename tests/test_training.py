@@ -223,6 +223,10 @@ def test_acc_only_trains_and_logs_to_weights_and_biases(cluster, toy, tmp_path, 
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/accuracy" in log.read_bytes()
 
+    train(toy_task.settings(toy, tmp_path / "next", {"logger.wandb.project": "test", "train.max_steps": 1}, "acc_only"))
+    (other,) = tmp_path.glob("next/wandb/offline-run-*/*.wandb")
+    assert other.name != log.name
+
 
 def test_verdicts_are_the_same_inside_a_ray_actor(cluster):
     pairs = [("3", "\\boxed{\\log_2 8}"), ("3", "\\boxed{\\log_2 9}"), ("1/2", "\\boxed{0.5}")]

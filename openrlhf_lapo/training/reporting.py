@@ -75,6 +75,8 @@ def _quality(metrics: Mapping[str, Any]) -> str:
 def _wandb_logger(settings: Settings, run: RunFolder) -> WandbLogger:
     import wandb
 
+    # It reads its variables once, and would put each run of a comparison into the first one's.
+    wandb.teardown()
     # The same run folder continues the same W&B run.
     identity = digest(f"{run.path}{run.config_file.read_text()}")
     os.environ.update(WANDB_RUN_ID=identity, WANDB_RESUME="allow", WANDB_DIR=str(run.path))
