@@ -51,6 +51,7 @@ def samples_of(rows: list, vocabulary: int) -> list:
 
 def time_one(job: dict) -> dict:
     values = {"rollout.batch_size": len(job["rows"]) // GROUP, "train.batch_size": 32, "train.max_tokens_per_gpu": 2048}
+    values["ds.param_dtype"] = job["dtype"]
     samples = samples_of(job["rows"], 32768)
     with module("runtime.cluster").reserve(1, cpu_only=True) as slots:
         learners = module("learner.group").Learners(slots)
@@ -126,7 +127,7 @@ def show(title: str, results: dict) -> None:
         print(f"  {label:16}{', '.join(figures)}", flush=True)
 
 
-def times(sources: dict, folder: Path) -> None:
+def times(sources: dict, folder: Path, dtype: str) -> None:
     """Eight groups with log-normal lengths, of which two are tied, in two updates."""
     from openrlhf_lapo.experiments.selftest.random_models import random_model
     from openrlhf_lapo.runs.models import Model
@@ -140,7 +141,7 @@ def times(sources: dict, folder: Path) -> None:
     random_model(folder, 0, "qwen3", num_attention_heads=12, num_key_value_heads=4, initializer_range=0.02, **QWEN3)
     models = {"SmolLM2-135M": Model.find("HuggingFaceTB/SmolLM2-135M-Instruct").path, "A random Qwen3": folder}
     for name, path in models.items():
-        job = {"rows": rows, "model": str(path)}
+        job = {"rows": rows, "model": str(path), "dtype": dtype}
         show(name, {label: run("time", source, job) for label, source in sources.items()})
 
 
@@ -169,6 +170,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=["time", "count"])
     parser.add_argument("--against", type=Path, help="a checkout of release 0.2.0")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="the precision for `time`")
     parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
@@ -176,4 +178,7 @@ if __name__ == "__main__":
         os._exit(0)
     with tempfile.TemporaryDirectory() as scratch:
         checkouts = {"ours": ROOT} | ({"0.2.0": arguments.against} if arguments.against else {})
-        {"time": times, "count": counts}[arguments.kind](checkouts, Path(scratch))
+        if arguments.kind == "time":
+            times(checkouts, Path(scratch), arguments.dtype)
+        else:
+            counts(checkouts, Path(scratch))

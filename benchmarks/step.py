@@ -85,11 +85,10 @@ def stock_seconds(log: str) -> float:
 
 def report(label: str, step: dict, stock: float | None = None) -> None:
     total, passes, rest = step["time/step"], step["passes"], step["rest"]
-    memory = f", learner's peak {step['learner_peak_gib']:.1f} GiB" if "learner_peak_gib" in step else ""
     ratio = f"{stock / total:5.1f}x" if stock else ""
     print(
         f"  {label:24}{total:8.3f} s {ratio}   sampling {step['time/sample']:.3f}, passes {passes:.3f}, "
-        f"the rest {rest:.3f} ({rest / total:.1%}){memory}",
+        f"the rest {rest:.3f} ({rest / total:.1%})",
         flush=True,
     )
 
@@ -111,7 +110,7 @@ def write_cpu_workload(folder: Path, workload: Workload) -> None:
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def on_cpus(folder: Path, name: str) -> None:
+def on_cpus(folder: Path, name: str, unaided: bool) -> None:
     workload = WORKLOADS[name]
     write_cpu_workload(folder, workload)
     (folder / "unused.py").write_text("reward_func = None\n")
@@ -123,7 +122,8 @@ def on_cpus(folder: Path, name: str) -> None:
         launch = STOCK / "cpu/train.py", folder / "model", folder / "prompts.jsonl", folder / "unused.py"
         # It gets as many threads as ours takes.
         threads = os.environ.get("OMP_NUM_THREADS", str(min(len(os.sched_getaffinity(0)), 8)))
-        log = run(sys.executable, *launch, *words(flags), "--vllm.enable_prefix_caching", OMP_NUM_THREADS=threads)
+        variables = {"OMP_NUM_THREADS": threads, "STOCK_MULTIPLIES_IN_FP32": "" if unaided else "1"}
+        log = run(sys.executable, *launch, *words(flags), "--vllm.enable_prefix_caching", **variables)
         times[size] = stock_seconds(log)
     tried = ", ".join(f"{seconds:.3f} s with micro-batches of {size}" for size, seconds in times.items())
     print(f"{name}: {workload.prompts} x {GROUP} responses of up to {workload.cap} tokens; stock takes {tried}")
@@ -138,7 +138,7 @@ GPU_PARTS = {
     "24gb": ("lapo_stage1_24gb", {}),
 }
 
-GPU_DETAILS = ("time/", "length/mean", "logprob_gap", "tied_groups")
+GPU_DETAILS = ("time/", "learner_", "length/mean", "logprob_gap", "tied_groups")
 
 
 def on_a_gpu(folder: Path, part: str) -> None:
@@ -159,7 +159,9 @@ def on_a_gpu(folder: Path, part: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     devices = parser.add_subparsers(dest="device", required=True)
-    devices.add_parser("cpu").add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    cpu = devices.add_parser("cpu")
+    cpu.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    cpu.add_argument("--unaided", action="store_true", help="stock OpenRLHF does not get our faster bf16 products")
     gpu = devices.add_parser("gpu")
     gpu.add_argument("part", choices=["stock", *GPU_PARTS])
     gpu.add_argument("folder", type=Path, help="for the model and the prompts, which are made if they are missing")
@@ -169,4 +171,4 @@ if __name__ == "__main__":
     else:
         for name in arguments.names or WORKLOADS:
             with tempfile.TemporaryDirectory() as scratch:
-                on_cpus(Path(scratch), name)
+                on_cpus(Path(scratch), name, arguments.unaided)

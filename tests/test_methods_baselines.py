@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from test_methods import CAP, VECTORS, cases, group, outcome
 
-from openrlhf_lapo.methods.base import Budget
-from openrlhf_lapo.methods.baselines import L1Exact, L1Max, ThinkPrune
+from openrlhf_lapo.methods.base import Budget, Group
+from openrlhf_lapo.methods.baselines import Hapo, L1Exact, L1Max, ThinkPrune
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,11 @@ def test_hapo_cases(given, expected):
     result = outcome("hapo", given, given["history"] and Budget(given["history"], True))
     assert result.rewards == pytest.approx(expected["rewards"], abs=1e-6)
     assert result.budget == Budget(expected["next_history"], True)
+
+
+def test_hapos_weight_scales_only_the_length_term():
+    one = Group("", np.array([100.0, 200.0, 200.0]), {"correct": np.array([1.0, 1.0, 0.0])}, Budget(100, True))
+    assert Hapo(length_weight=0.1).rewards(one, CAP) == pytest.approx([1, 0.93, -0.1])
 
 
 def test_hapo_has_no_history_until_a_response_is_right():

@@ -122,3 +122,43 @@ def test_ray_still_reads_its_authentication_mode_once():
     """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
     assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
+
+
+@pytest.mark.vllm
+def test_vllm_still_fails_to_sleep_when_another_program_takes_memory():
+    worker = source("vllm", "v1/worker/gpu_worker.py")
+    assert 'assert freed_bytes >= 0, "Memory usage increased after sleeping."' in worker
+    assert "free_bytes_before_sleep = torch.accelerator.get_memory_info()[0]" in worker
+
+
+@pytest.mark.vllm
+def test_vllm_still_draws_noise_for_the_whole_vocabulary_on_cpu():
+    sampler = source("vllm", "v1/sample/ops/topk_topp_sampler.py")
+    assert "q[i].exponential_(generator=generator)" in sampler.partition("def forward_cpu")[2].partition("def ")[0]
+
+
+def test_widened_products_equal_pytorchs_own_up_to_rounding():
+    """In a process of its own, since the patch lasts. Only a benchmark can tell whether it is still faster."""
+    program = """if True:
+        import pytest, torch
+        from openrlhf_lapo.runtime import patches
+
+        def products(dtype):
+            torch.manual_seed(0)
+            x, weight, bias = (torch.randn(*shape).to(dtype).requires_grad_() for shape in ((2, 9, 64), (5, 64), (5,)))
+            y = torch.nn.functional.linear(x, weight, bias)
+            gradients = torch.autograd.grad(y.square().sum(), (x, weight, bias))
+            return y, *gradients, torch.ones(5, 5, dtype=dtype).addmm_(weight, weight.T, beta=3, alpha=0.5)
+
+        tolerances = {torch.bfloat16: 0.01, torch.float32: 0}
+        plain = {dtype: products(dtype) for dtype in tolerances}
+        torch.ops.mkldnn._is_mkldnn_bf16_supported = lambda: False
+        assert patches.multiply_bf16_in_fp32()
+        for dtype, tolerance in tolerances.items():
+            for ours, theirs in zip(products(dtype), plain[dtype], strict=True):
+                assert ours.dtype == dtype and (ours - theirs).norm() <= tolerance * theirs.norm()
+        with pytest.raises(RuntimeError, match="dtype"):
+            torch.ones(2, 2) @ torch.ones(2, 2).bfloat16()
+    """
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

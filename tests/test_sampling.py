@@ -17,8 +17,9 @@ from openrlhf_lapo.experiments.selftest.plain import plain_logprobs
 from openrlhf_lapo.experiments.selftest.random_models import random_model
 from openrlhf_lapo.learner.weights import CopiedWeights
 from openrlhf_lapo.rollouts.base import EngineConfig, Request, Sampling
+from openrlhf_lapo.rollouts.drawing import draw, nucleus
 from openrlhf_lapo.rollouts.pool import Queue, SamplerPool
-from openrlhf_lapo.rollouts.transformers_engine import TransformersEngine, draw, nucleus
+from openrlhf_lapo.rollouts.transformers_engine import TransformersEngine
 from openrlhf_lapo.rollouts.vllm_engine import GIB, engine_arguments, memory_share
 from openrlhf_lapo.runs.models import Model
 from openrlhf_lapo.runtime.cluster import reserve

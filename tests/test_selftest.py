@@ -28,7 +28,7 @@ def selftest(capsys, tmp_path, *more):
     status = main(["selftest", "--json", "--device", "cpu", "--actor.num_gpus_per_node", "1", *places, *more])
     report = json.loads(capsys.readouterr().out)
     assert report == json.loads((tmp_path / "selftest.json").read_text())
-    assert [path.name for path in tmp_path.iterdir()] == ["selftest.json"]
+    assert {path.name for path in tmp_path.iterdir()} == {"selftest.json", "selftest_libraries.log"}
     return status, report
 
 

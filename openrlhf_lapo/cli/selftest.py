@@ -10,6 +10,7 @@ from typing import Any
 from openrlhf_lapo.cli.flags import Flags
 from openrlhf_lapo.cli.onward import name_next, same_recipe
 from openrlhf_lapo.cli.quiet import libraries_on_stderr
+from openrlhf_lapo.runs.chatter import chatter_to
 from openrlhf_lapo.runs.inheritance import resolve_settings
 from openrlhf_lapo.runtime.errors import RunError
 from openrlhf_lapo.runtime.files import write_json
@@ -41,7 +42,9 @@ def run(args: argparse.Namespace) -> None:
         # A check that hangs or crashes must not take the earlier ones with it.
         write_json(args.output, selftest.report)
 
-    with libraries_on_stderr():
+    log_file = args.output.with_name(f"{args.output.stem}_libraries.log")
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    with libraries_on_stderr(), chatter_to(log_file):
         from openrlhf_lapo.experiments.selftest.runner import Selftest
 
         selftest = Selftest(settings, show)
@@ -50,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(selftest.report))
     if not selftest.passed:
         failed = ", ".join(check["name"] for check in selftest.report["checks"] if not check["passed"])
+        logger.info("What the libraries and the workers printed is in %s", log_file)
         raise RunError(f"these checks failed: {failed}. Attach {args.output} to a bug report; it holds no keys.")
     logger.info("Every check passed. The results are in %s", args.output)
     name_next(["doctor", *same_recipe(args)], "checks the model, the data and the disk")

@@ -19,6 +19,7 @@ from openrlhf_lapo.problems.benchmarks import Benchmark
 from openrlhf_lapo.problems.problem import digest
 from openrlhf_lapo.problems.prompts import Declaration, LengthRequest, PromptBuilder
 from openrlhf_lapo.rewards.sources import Source
+from openrlhf_lapo.runs.chatter import LOG_FILE, chatter_to, own_stderr
 from openrlhf_lapo.runs.models import Model
 from openrlhf_lapo.runtime.files import locked
 
@@ -54,7 +55,10 @@ class Evaluation:
                 from tqdm import tqdm
 
                 responses = self._sample(model, request)
-                folder.append(tqdm(responses, "Sampling", total, initial=total - missing, mininterval=5, smoothing=0))
+                done = total - missing
+                bar = tqdm(responses, "Sampling", total, file=own_stderr(), initial=done, mininterval=5, smoothing=0)
+                with chatter_to(self.path / LOG_FILE):
+                    folder.append(bar)
             request.finish()
             summary = write_summary(folder, length_limit)
             if not request.narrower:

@@ -18,6 +18,7 @@ from openrlhf_lapo.methods import declaring_class, method_type
 from openrlhf_lapo.problems.catalog import PAPER_BENCHMARKS
 from openrlhf_lapo.reports.plan import Entry, Plan
 from openrlhf_lapo.rewards.sources import without_secrets
+from openrlhf_lapo.runs.chatter import LOG_FILE, chatter_to
 from openrlhf_lapo.runs.folder import RunFolder
 from openrlhf_lapo.runs.inheritance import resolve_settings
 from openrlhf_lapo.runs.record import record_of_settings
@@ -195,7 +196,12 @@ class Comparison:
         for entry, settings in zip(self.entries, runs, strict=False):
             if not entry.follows:
                 Checks(settings).require_all()
-        with connect(cpus=shared.ranks or 1, gpus=0 if shared.device == "cpu" else None), keeping_workers():
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (
+            chatter_to(self.folder / LOG_FILE),
+            connect(cpus=shared.ranks or 1, gpus=0 if shared.device == "cpu" else None),
+            keeping_workers(),
+        ):
             base.run()
             for number, (settings, evaluation) in enumerate(zip(runs, evaluations, strict=True), start=1):
                 logger.info("Run %d of %d", number, len(runs))

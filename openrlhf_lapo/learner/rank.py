@@ -80,6 +80,8 @@ class Learner(BaseModelActor):
     def init_model_from_pretrained(self, settings: Settings, path: Path, total_updates: int) -> None:
         self._unload()
         self.settings, self._source = settings, path
+        if self.device == "cpu" and settings.ds.param_dtype == "bf16":
+            patches.multiply_bf16_in_fp32()
         self.strategy = Strategy(settings, self._world_size)
         actor = settings.actor
         self._own_loss = OwnLoss(loss_file(actor.policy_loss_type)) if actor.has_own_loss else None
@@ -136,6 +138,7 @@ class Learner(BaseModelActor):
         costs = {"time/update": time.perf_counter() - started}
         if self.device == "cuda":
             costs["learner_peak_gib"] = torch.cuda.max_memory_reserved() / 2**30
+            costs["learner_live_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return RankResult(results, first, costs)
 
     def _update(self, update: Update, first_seen: dict[Sample, Tensor]) -> UpdateResult | None:

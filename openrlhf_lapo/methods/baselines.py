@@ -113,14 +113,17 @@ class Hapo(Method):
     """Pays for beating the problem's shortest correct response so far, which is kept as its budget."""
 
     name: Literal["hapo"] = "hapo"
+    length_weight: float = Field(default=1.0, ge=0, le=1)
+    """The weight of the length term, beside 1 for a correct answer."""
     floor: float = Field(default=-0.7, ge=-1, le=0)
-    """The least that length adds to a correct response's reward."""
+    """The least value of the length term for a correct response."""
 
     def rewards(self, group: Group, cap: int) -> Floats:
         if not (group.budget and group.budget.solved):
             return group.correct
         shortness = np.cos(np.minimum(np.pi, np.pi * group.lengths / (2 * max(group.budget.n, 1))))
-        return np.where(group.correct > 0, 1 + np.maximum(shortness, self.floor), np.minimum(shortness, 0))
+        for_length = np.where(group.correct > 0, np.maximum(shortness, self.floor), np.minimum(shortness, 0))
+        return group.correct + self.length_weight * for_length
 
     def next_budget(self, group: Group, cap: int) -> Budget | None:
         earlier = [group.budget.n] if group.budget and group.budget.solved else []

@@ -13,6 +13,7 @@ import ray
 
 from openrlhf_lapo.rollouts.base import Engine, EngineConfig, Finished, Request, Sampling, Weights
 from openrlhf_lapo.runs.models import Model
+from openrlhf_lapo.runtime import patches
 from openrlhf_lapo.runtime.cluster import Slots, enter_slot
 from openrlhf_lapo.runtime.errors import RunError
 from openrlhf_lapo.runtime.liveness import Silence
@@ -41,6 +42,8 @@ class Sampler:
     def start(self, kind: str, config: EngineConfig, device: str, index: int) -> None:
         self._index = index
         enter_slot("sampler", index, device, [config.model_path])
+        if device == "cpu" and config.dtype == "bf16":
+            patches.multiply_bf16_in_fp32()
         # Weights are read in place from Ray's store, and never written.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         self._parameter_names = _parameter_names(config.model_path) if config.learner_bytes else set()

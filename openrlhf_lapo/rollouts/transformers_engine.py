@@ -4,17 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 from transformers.cache_utils import DynamicLayer
 
 from openrlhf_lapo.rollouts.base import DTYPES, Completion, EngineConfig, Finished, Request, Sampling, Take, Weights
 from openrlhf_lapo.rollouts.decoding import ATTENTION, InPlaceLayer, survivors
+from openrlhf_lapo.rollouts.drawing import draw
 from openrlhf_lapo.runs.models import TRAINABLE_TYPES
 
 _PROMPT_TOKENS_AT_ONCE = 32768
-_USUAL_NUCLEUS = 128
 
 
 class TransformersEngine:
@@ -91,26 +90,3 @@ def _parts(batch: list[tuple[int, Request]]) -> Iterator[list[tuple[int, Request
         size = max(_PROMPT_TOKENS_AT_ONCE // len(waiting[0][1].prompt_ids), 1)
         yield waiting[:size]
         waiting = waiting[size:]
-
-
-def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """Inverts each row's cumulative distribution. Returns the tokens, and their log-probs within the nucleus."""
-    logprobs = (logits.float() / temperature).log_softmax(-1)
-    probabilities = logprobs.exp()
-    if top_p < 1:
-        probabilities = nucleus(probabilities, top_p)
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    token = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    return token[:, 0], logprobs.gather(1, token)[:, 0] - cumulative[:, -1].log().float()
-
-
-def nucleus(probabilities: Tensor, top_p: float, candidates: int = _USUAL_NUCLEUS) -> Tensor:
-    """Sets all but each row's nucleus to 0. Sorting a whole vocabulary takes about as long as a small model's pass."""
-    vocabulary = probabilities.shape[1]
-    ordered, order = probabilities.topk(min(candidates, vocabulary))
-    mass = ordered.cumsum(-1)
-    kept = torch.zeros_like(probabilities).scatter_(1, order, ordered * (mass - ordered < top_p))
-    is_wider = mass[:, -1] < top_p
-    if candidates < vocabulary and is_wider.any():
-        kept[is_wider] = nucleus(probabilities[is_wider], top_p, vocabulary)
-    return kept

@@ -100,6 +100,8 @@ class VllmEngine:
             patches.allow_amx()
         self._config = config
         self._llm = vllm.LLM(**engine_arguments(config, device))
+        if device == "cpu":
+            self._llm.collective_rpc(patches.draw_with_one_number)
         # Each reload would warn about the layers that have nothing to load, such as the rotary embedding.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
 
@@ -145,7 +147,8 @@ class VllmEngine:
 
     def sleep(self) -> None:
         # Level 2 drops the weights instead of copying them to the host: new ones come with the next wake.
-        self._llm.sleep(level=2)
+        with patches.free_memory_unwatched():
+            self._llm.sleep(level=2)
         torch.cuda.empty_cache()
 
     def wake(self, weights: Weights) -> None:

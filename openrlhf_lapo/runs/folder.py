@@ -11,6 +11,7 @@ from typing import Any
 
 from openrlhf_lapo.methods.base import Group
 from openrlhf_lapo.methods.records import BUDGETS_FILE, group_record
+from openrlhf_lapo.runs.chatter import LOG_FILE
 from openrlhf_lapo.runs.checkpoints import Checkpoint, Progress
 from openrlhf_lapo.runs.models import BEST_FOLDER, MODEL_FOLDER
 from openrlhf_lapo.runs.resuming import differences
@@ -40,7 +41,7 @@ class RunFolder:
         self.path = Path(path).expanduser().resolve()
         self.model_folder = self.path / MODEL_FOLDER
         self.best_folder = self.path / BEST_FOLDER
-        self.log_file = self.path / "libraries.log"
+        self.log_file = self.path / LOG_FILE
         self.config_file = self.path / "config.json"
         self._metrics_file = self.path / "metrics.jsonl"
         self._start_file = self.path / "validation_at_start.json"

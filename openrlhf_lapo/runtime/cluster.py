@@ -42,7 +42,12 @@ _QUIET = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 # glibc returns each large tensor to the kernel, which then has to zero the next one's pages.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**29), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_FEW_PAGE_FAULTS = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**29),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    # Transparent huge pages, for what it still has to ask for.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 _TOKEN = secrets.token_hex(32)
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _WAIT_FOR_SLOTS_S = 30
@@ -227,7 +232,7 @@ def _new_slots(count: int, kind: str, device: str) -> Slots:
 def _worker_environment(device: str, count: int) -> dict[str, str]:
     # The learner and the sampler of a slot take turns, so each may use all of the slot's cores.
     threads = min(max(len(os.sched_getaffinity(0)) // count, 1), 8)
-    defaults = _QUIET | {"OMP_NUM_THREADS": str(threads)} | (_KEEP_FREED_MEMORY if device == "cpu" else {})
+    defaults = _QUIET | {"OMP_NUM_THREADS": str(threads)} | (_FEW_PAGE_FAULTS if device == "cpu" else {})
     chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     # With expandable segments, CUDA IPC needs a system call that containers refuse, and vLLM cannot sleep.
     for name in _ALLOCATOR_VARIABLES:

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -113,11 +115,64 @@ def loading_only_data() -> Iterator[None]:
         yield
 
 
+@cache
+def multiply_bf16_in_fp32() -> Any:
+    """On a CPU without bf16 kernels, PyTorch's matrix products in bf16 are 4 to 100 times slower than in fp32.
+
+    It sums them in fp32 anyway, so the result is the same up to rounding. This holds for the rest of the process.
+    """
+    import torch
+
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return None
+
+    def widened(product: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def multiply(*matrices: torch.Tensor, **scales: float) -> torch.Tensor:
+            dtype = matrices[-1].dtype
+            if all(matrix.dtype == torch.bfloat16 for matrix in matrices):
+                matrices = tuple(matrix.float() for matrix in matrices)
+            # With `out` it is another operator, which keeps PyTorch's kernel.
+            return product(*matrices, **scales, out=matrices[-1].new_empty(0)).to(dtype)
+
+        return multiply
+
+    add_product = widened(torch.addmm)
+    # The kernels are registered for as long as this object lives, which the cache sees to.
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("mm", widened(torch.mm), "CPU")
+        library.impl("addmm", add_product, "CPU")
+        library.impl("addmm_", lambda total, *rest, **scales: total.copy_(add_product(total, *rest, **scales)), "CPU")
+    return library
+
+
+def draw_with_one_number(worker: Any) -> None:
+    """On CPUs vLLM draws a random number for every token of the vocabulary, twice, to pick one token."""
+    import torch
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+    from openrlhf_lapo.rollouts.drawing import invert
+
+    def forward(logits: torch.Tensor, generators: dict[int, torch.Generator], k: Any, p: Any) -> Any:
+        logprobs = apply_top_k_top_p(logits, k, p).log_softmax(-1)
+        uniforms = torch.cat([torch.rand(1, generator=generators[row]) for row in range(len(logits))])
+        return invert(logprobs.exp(), uniforms)[0], logprobs
+
+    worker.model_runner.sampler.topk_topp_sampler.forward = forward
+
+
 def allow_amx() -> None:
     """vLLM's CPU attention uses AMX without asking Linux for it, and dies of SIGILL unless another kernel has asked."""
     import torch
 
     torch.cpu._init_amx()
+
+
+@contextmanager
+def free_memory_unwatched() -> Iterator[None]:
+    """vLLM's sleep ends in an assertion that the GPU has no less free memory, which any other program can break."""
+    with mock.patch("torch.accelerator.get_memory_info", lambda: (0, 0)):
+        yield
 
 
 def refresh_tied_head(model: Any) -> None:

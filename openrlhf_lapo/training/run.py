@@ -7,9 +7,9 @@ from pathlib import Path
 
 from openrlhf_lapo.config.settings import Settings
 from openrlhf_lapo.runs.best import keep_if_best
+from openrlhf_lapo.runs.chatter import chatter_to
 from openrlhf_lapo.runtime.errors import RunError, Stopped
 from openrlhf_lapo.runtime.files import locked
-from openrlhf_lapo.training.chatter import chatter_to
 from openrlhf_lapo.training.checks import Checks
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ usage: sampler.py tied|untied
 import json
 import os
 import sys
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,7 +39,9 @@ def show_vllm_an_a800():
 
     vllm.utils.torch_utils.PIN_MEMORY = False
     torch.accelerator.synchronize = always(None)
-    torch.accelerator.get_memory_info = always((1, 1))
+    # Another program keeps taking memory.
+    free = count(80 * GIB, -1)
+    torch.accelerator.get_memory_info = lambda *_: (next(free), 80 * GIB)
     torch.accelerator.is_available = always(False)
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.abc
 import importlib.util
+import os
 import sys
 import types
 
@@ -47,11 +48,21 @@ class Cpu(str):
         return "0"  # OpenRLHF's replay buffer builds f"cuda:{current_device()}"
 
 
+@after_importing("vllm.v1.worker.cpu_worker")
+def multiply_as_we_do(module):
+    """Otherwise a processor without bf16 kernels would decide the comparison."""
+    if os.environ.get("STOCK_MULTIPLIES_IN_FP32"):
+        from openrlhf_lapo.runtime import patches
+
+        patches.multiply_bf16_in_fp32()
+
+
 @after_importing("openrlhf.utils.deepspeed.deepspeed")
 def train_on_cpus(module):
     import deepspeed
     import torch
 
+    multiply_as_we_do(module)
     torch.cuda.current_device = lambda: Cpu("cpu")
     torch.cuda.set_device = torch.cuda.synchronize = torch.cuda.current_stream = lambda *_, **__: None
     mesh = module.init_device_mesh

@@ -8,6 +8,7 @@ from openrlhf_lapo.evaluation.results import EVAL_FOLDER
 from openrlhf_lapo.evaluation.runner import Evaluation
 from openrlhf_lapo.experiments.demo.setup import MODELS, STAGES, placement, prepare
 from openrlhf_lapo.reports import write_report
+from openrlhf_lapo.runs.chatter import LOG_FILE, chatter_to
 from openrlhf_lapo.runs.inheritance import resolve_settings
 from openrlhf_lapo.runtime.cluster import connect, keeping_workers
 from openrlhf_lapo.runtime.files import locked
@@ -27,7 +28,7 @@ def run_demo(folder: Path, seed: int, device: str) -> dict[str, dict[str, Any]]:
     with locked(folder):
         settings = as_validated(stages[0], {"seed": seed})
         benchmarks = BenchmarkLoader().load(settings)
-        with connect(gpus=0 if device == "cpu" else None), keeping_workers():
+        with chatter_to(folder / LOG_FILE), connect(gpus=0 if device == "cpu" else None), keeping_workers():
             for stage in stages:
                 train(stage)
             summaries = {
