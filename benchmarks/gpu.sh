@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The figures of docs/speed.md that need a GPU, on one card. Each part is sized for under 8 minutes on an H100.
+# The figures of docs/speed.md that need a GPU, on one card. On an H200, step takes 4 minutes and stock 7.
 # usage: gpu.sh [PART]...      by default all, in this order:
 #   step: a step of our recipe, and its memory.   stock: the same step under stock OpenRLHF's fast flags.
 #   evaluation: against bare vLLM.   40gb and 24gb: the recipes for small cards.

@@ -1,4 +1,4 @@
-"""Each test fails once its patch in openrlhf_lapo/runtime/patches.py is no longer needed. Remove both then."""
+"""These tests fail once their patch in openrlhf_lapo/runtime/patches.py is no longer needed. Remove both then."""
 
 import ast
 import importlib.util

@@ -1,4 +1,4 @@
-"""Every patch to a dependency. tests/test_patches.py has a test for each that fails once it is no longer needed."""
+"""Every patch to a dependency. tests/test_patches.py tells when one is no longer needed."""
 
 import importlib
 import os
