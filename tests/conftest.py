@@ -2,6 +2,7 @@ import gzip
 import logging
 import os
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,13 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("../shared/data is absent")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_users_runs(tmp_path_factory):
+    """Recipes name `runs` and `data` in the working directory, and a stage 2 takes its settings from what is there."""
+    with chdir(tmp_path_factory.mktemp("working_directory")):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from openrlhf_lapo.rollouts.base import DTYPES, Completion, EngineConfig, Finished, Request, Sampling, Take, Weights
+from openrlhf_lapo.rollouts.drawing import invert
 from openrlhf_lapo.runtime import patches
 from openrlhf_lapo.runtime.errors import InputError
 from openrlhf_lapo.runtime.machine import ENGINE_OVERHEAD_BYTES, require_room_for_an_engine
@@ -101,7 +102,7 @@ class VllmEngine:
         self._config = config
         self._llm = vllm.LLM(**engine_arguments(config, device))
         if device == "cpu":
-            self._llm.collective_rpc(patches.draw_with_one_number)
+            self._llm.collective_rpc(patches.draw_with_one_number, args=(invert,))
         # Each reload would warn about the layers that have nothing to load, such as the rotary embedding.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
 

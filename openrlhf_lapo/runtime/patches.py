@@ -146,12 +146,10 @@ def multiply_bf16_in_fp32() -> Any:
     return library
 
 
-def draw_with_one_number(worker: Any) -> None:
+def draw_with_one_number(worker: Any, invert: Callable[..., Any]) -> None:
     """On CPUs vLLM draws a random number for every token of the vocabulary, twice, to pick one token."""
     import torch
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
-
-    from openrlhf_lapo.rollouts.drawing import invert
 
     def forward(logits: torch.Tensor, generators: dict[int, torch.Generator], k: Any, p: Any) -> Any:
         logprobs = apply_top_k_top_p(logits, k, p).log_softmax(-1)
