@@ -153,6 +153,12 @@ def test_a_seed_that_never_complies_counts_as_late(tmp_path, dara, gdpo, verdict
     assert remark in check.remark
 
 
+def test_dara_meets_only_the_gdpo_with_its_channel_weights(tmp_path):
+    entries = {"dara_sym": [(80, 40, 20)] * 3, "gdpo": [(80, 40, 30)] * 3, "gdpo:heavy": [(80, 40, 12)] * 3}
+    found = claim(tmp_path, 1, entries, {"gdpo:heavy": {"settings": {"method.weights.length": 5}}})
+    assert (found.verdict, [check.differences["steps"].mean for check in found.checks]) == ("holds", [-10])
+
+
 @pytest.mark.parametrize("steps", [35, 29])
 def test_a_short_run_that_never_complies_is_not_sooner(tmp_path, steps):
     entries = {"dara_sym": STEADY, "gdpo": [(80, 40, 35)] * 3}

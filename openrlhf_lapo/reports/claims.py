@@ -66,10 +66,15 @@ def check_claims(study: Study) -> list[Claim]:
         ),
         Claim(
             "DARA reaches length compliance in fewer steps than GDPO",
-            "gdpo, and dara_sym or dara_asym",
+            "gdpo, and dara_sym or dara_asym with the same channel weights",
             "It holds if the interval lies below 0. Otherwise it fails if the interval rules out a gain of "
             f"{_LEAST_GAIN} step.",
-            [_sooner(ours, rival) for ours in study.of("dara_sym", "dara_asym") for rival in study.of("gdpo")],
+            [
+                _sooner(ours, rival)
+                for ours in study.of("dara_sym", "dara_asym")
+                for rival in study.of("gdpo")
+                if _channel_weights(ours) == _channel_weights(rival)
+            ],
         ),
         Claim(
             "GR3 keeps more accuracy than the additive penalty at equal length",
@@ -81,6 +86,12 @@ def check_claims(study: Study) -> list[Claim]:
             [_more_accurate(ours, additive) for ours in _with_accuracy(study.of("gr3")) if additive],
         ),
     ]
+
+
+def _channel_weights(result: Result) -> dict[str, float]:
+    """A heavier length channel makes any method comply sooner, so rivals need the same weights."""
+    settings = result.trainings[0].settings
+    return {key: weight for key, weight in settings.items() if key.startswith("method.weights.") and weight != 1}
 
 
 def _with_accuracy(results: Sequence[Result]) -> list[Result]:
