@@ -117,7 +117,7 @@ def loading_only_data() -> Iterator[None]:
 
 @cache
 def multiply_bf16_in_fp32() -> Any:
-    """On a CPU without bf16 kernels, PyTorch's matrix products in bf16 are 4 to 100 times slower than in fp32.
+    """On a CPU without bf16 kernels, PyTorch's matrix products in bf16 are 3 to 100 times slower than in fp32.
 
     It sums them in fp32 anyway, so the result is the same up to rounding. This holds for the rest of the process.
     """
