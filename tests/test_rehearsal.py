@@ -126,6 +126,8 @@ def test_an_engine_sleeps_wakes_and_decodes_and_refuses_a_sync_that_lacks_a_weig
     engine = found(rehearse(tmp_path, "sampler.py", head, LD_LIBRARY_PATH=driver_library))
     whole = {"lost": [], "moved": [], "has_the_head": True, "lengths_are_right": True, "truncated": 120, "probed": 2}
     assert engine["syncs"] == [whole, whole]
+    long = engine["long"]
+    assert (long["wrong"], long["preemptions"] > 0, long["steps_a_plan"] > 20) == ([], True, True)
     assert "k_proj.weight, were left out" in engine["refusal"]
     assert (engine["sleeps"], engine["cuda_graphs"] != "NONE") == (True, True)
     assert engine["share"] == pytest.approx((78.7 - 11.6 - 3) / 79.25 - 0.1, abs=0.001)

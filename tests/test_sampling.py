@@ -116,6 +116,21 @@ def test_sampling_is_independent_and_takes_only_stop_ids_from_the_generation_con
     assert {rollout.truncated for rollout in rollouts if len(rollout.token_ids) == 12} == {True, False}
 
 
+@pytest.mark.vllm
+def test_bursts_sample_what_single_steps_do(cluster, tmp_path):
+    random_model(tmp_path)
+    config = engine_config(tmp_path, dtype="fp32", context_tokens=700, max_num_seqs=8, stop_ids=(0, 1))
+    # More than are decoded at once. The long prompt's responses may reach the end of the context.
+    prompts, results = PROMPTS * 12, []
+    for steps in (64, 1):
+        with pool_of("vllm", replace(config, burst_steps=steps)) as pool:
+            results.append(sample(pool, prompts, max_new_tokens=300))
+    assert {(len(one.token_ids) == 300, one.truncated) for one in results[0]} == {(True, True), (False, False)}
+    for in_bursts, singly in zip(*results, strict=True):
+        assert in_bursts.token_ids.tolist() == singly.token_ids.tolist()
+        assert in_bursts.logprobs == pytest.approx(singly.logprobs, abs=1e-3)
+
+
 def test_a_transformers_sample_depends_on_its_seed_and_not_on_its_batch(tmp_path):
     random_model(tmp_path)
     engine = TransformersEngine(engine_config(tmp_path, dtype="fp32"), "cpu")

@@ -246,6 +246,8 @@ class Vllm(Strict):
     """An awake engine's share of its GPU. By default, what the idle learner leaves free."""
     max_num_seqs: int = Field(default=256, ge=1)
     """Sequences that one sampler decodes at once."""
+    burst_steps: int = Field(default=64, ge=1)
+    """The most tokens that vLLM decodes for each call of its scheduler. 1 leaves vLLM's own loop as it is."""
     enforce_eager: bool = False
     """Turn off compilation and CUDA graphs: a faster start and slower sampling."""
     sync_with_ray: bool = False

@@ -43,6 +43,7 @@ class EngineConfig:
     """The key-value cache of `max_num_seqs` sequences of full length."""
     learner_bytes: int = 0
     """GPU memory that an idle learner keeps on the engine's device."""
+    burst_steps: int = Vllm().burst_steps
 
     @classmethod
     def of(

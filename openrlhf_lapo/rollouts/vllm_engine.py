@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from openrlhf_lapo.rollouts.base import DTYPES, Completion, EngineConfig, Finished, Request, Sampling, Take, Weights
+from openrlhf_lapo.rollouts.bursts import Bursts
 from openrlhf_lapo.rollouts.drawing import invert
 from openrlhf_lapo.runtime import patches
 from openrlhf_lapo.runtime.errors import InputError
@@ -63,6 +64,9 @@ def engine_arguments(config: EngineConfig, device: str) -> dict[str, Any]:
         # The learner's log-probs are those after temperature.
         "logprobs_mode": "processed_logprobs",
     }
+    if config.burst_steps > 1:
+        # Bursts keep the GPU busy by themselves.
+        arguments["async_scheduling"] = False
     if device == "cpu":
         return arguments | {
             "enforce_eager": True,
@@ -103,6 +107,8 @@ class VllmEngine:
         self._llm = vllm.LLM(**engine_arguments(config, device))
         if device == "cpu":
             self._llm.collective_rpc(patches.draw_with_one_number, args=(invert,))
+        if config.burst_steps > 1:
+            self._bursts = Bursts(self._llm.llm_engine.engine_core.engine_core, config.burst_steps)
         # Each reload would warn about the layers that have nothing to load, such as the rotary embedding.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
 

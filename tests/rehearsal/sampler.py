@@ -55,6 +55,30 @@ def as_the_learner_holds_them(model, leave_out=None):
     return SharedWeights((name, part.view(named[name].shape)) for name, part in zip(named, parts, strict=True))
 
 
+def decode_long_responses(sampler, core):
+    """More than the cache holds. The first runs to the end of the context, beside others that end anywhere."""
+    from scripted_worker import word_at
+
+    from openrlhf_lapo.rollouts.base import Request, Sampling
+
+    worker, scheduler = core.model_executor.driver_worker.worker, core.scheduler
+    worker.steps = worker.preemptions = 0
+    plans = scheduler.current_step
+    lengths, cap = [9999, *range(700, 1700, 37)], 5117
+    requests = [(number, Request([5, 6, 7], length)) for number, length in enumerate(lengths)]
+    done = dict(chain.from_iterable(sampler.generate(requests, 512, Sampling(cap, 1.0, 1.0, probes=len(lengths)))))
+    wrong = []
+    for number, length in enumerate(lengths):
+        positions = range(3, 3 + min(length, cap))
+        tokens = [word_at(position) for position in positions]
+        if length <= cap:
+            tokens[-1] = worker.model_config.hf_config.eos_token_id
+        if done[number].token_ids.tolist() != tokens or (-done[number].logprobs).tolist() != list(positions):
+            wrong.append(number)
+    steps_a_plan = worker.steps / (scheduler.current_step - plans)
+    return {"wrong": wrong, "preemptions": worker.preemptions, "steps_a_plan": steps_a_plan}
+
+
 def rehearse(tied):
     show_vllm_an_a800()
     from openrlhf_lapo.experiments.selftest.random_models import random_model
@@ -102,6 +126,7 @@ def rehearse(tied):
             }
         )
 
+    long = decode_long_responses(sampler, core)
     sampler.sleep()
     try:
         sampler.wake(as_the_learner_holds_them(models[1], leave_out="model.layers.0.self_attn.k_proj.weight"))
@@ -111,6 +136,7 @@ def rehearse(tied):
     settings = core.vllm_config
     return {
         "syncs": syncs,
+        "long": long,
         "refusal": refusal,
         "share": settings.cache_config.gpu_memory_utilization,
         "sleeps": settings.model_config.enable_sleep_mode,

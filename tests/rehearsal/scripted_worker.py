@@ -1,6 +1,6 @@
 """vLLM's GPU worker, with its real sleep, wake and reload, around tensors on the host. Decoding follows a script.
 
-A request's seed is the length that its response will have.
+A request's seed is the length that its response will have. Each token, and its log-prob, tells its position.
 """
 
 from types import SimpleNamespace
@@ -15,7 +15,12 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-WORD = 10
+# So few that sequences are pre-empted.
+BLOCKS = 1000
+
+
+def word_at(position):
+    return 10 + position % 100
 
 
 class ForgetfulSleep:
@@ -43,6 +48,7 @@ class ScriptedWorker(Worker):
         self.device = torch.device("cpu")
         self._sleep_mode_backend = ForgetfulSleep(self)
         self._requests = {}
+        self.steps = self.preemptions = 0
 
     def load_model(self, **_):
         config = self.vllm_config
@@ -58,7 +64,7 @@ class ScriptedWorker(Worker):
         return ("generate",)
 
     def determine_available_memory(self):
-        return 20_000 * sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
+        return BLOCKS * sum(spec.page_size_bytes for spec in self.get_kv_cache_spec().values())
 
     def initialize_from_config(self, config):
         pass
@@ -67,28 +73,39 @@ class ScriptedWorker(Worker):
         return CompilationTimes(0, 0)
 
     def execute_model(self, scheduled):
+        self.preemptions += len(scheduled.preempted_req_ids or ())
         for new in scheduled.scheduled_new_reqs:
             self._requests[new.req_id] = SimpleNamespace(
                 computed=new.num_computed_tokens,
                 known=len(new.prefill_token_ids),
                 last=len(new.prompt_token_ids) + new.sampling_params.seed - 1,
                 wants_logprobs=new.sampling_params.logprobs is not None,
+                blocks=list(new.block_ids[0]),
             )
+        cached = scheduled.scheduled_cached_reqs
+        for name, computed, blocks in zip(
+            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
+        ):
+            assert computed == self._requests[name].computed
+            self._requests[name].blocks += blocks[0] if blocks else []
         self._scheduled = scheduled.num_scheduled_tokens
         return None if scheduled.total_num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
     def sample_tokens(self, _):
+        self.steps += 1
         end = self.model_config.hf_config.eos_token_id
-        tokens = []
-        for name, count in self._scheduled.items():
-            request = self._requests[name]
+        requests = [self._requests[name] for name in self._scheduled]
+        tokens, written = [], set()
+        for request, count in zip(requests, self._scheduled.values(), strict=True):
             request.computed += count
-            tokens.append(
-                [] if request.computed < request.known else [end if request.computed == request.last else WORD]
-            )
+            assert request.computed < self.model_config.max_model_len
+            written.add(request.blocks[(request.computed - 1) // self.cache_config.block_size])
+            token = end if request.computed == request.last else word_at(request.computed)
+            tokens.append([] if request.computed < request.known else [token])
+        assert len(written) == len(requests), "two sequences write to one block"
         logprobs = None
-        if any(self._requests[name].wants_logprobs for name in self._scheduled):
-            ids = np.array([one or [0] for one in tokens])
-            logprobs = LogprobsLists(ids, np.zeros(ids.shape, np.float32), np.ones(len(ids), int))
+        if any(request.wants_logprobs for request in requests):
+            values = np.array([[-request.computed] for request in requests], np.float32)
+            logprobs = LogprobsLists(np.array([one or [0] for one in tokens]), values, np.ones(len(tokens), int))
         names = list(self._scheduled)
         return ModelRunnerOutput(names, {name: row for row, name in enumerate(names)}, tokens, logprobs)

@@ -11,7 +11,7 @@ from openrlhf_lapo.experiments.selftest import on_ranks
 from openrlhf_lapo.experiments.selftest.bench import Bench
 from openrlhf_lapo.experiments.selftest.plain import distance, make_samples, plain_gradient, plain_logprobs
 from openrlhf_lapo.learner.plan import Sample
-from openrlhf_lapo.rollouts.base import Request, Sampling
+from openrlhf_lapo.rollouts.base import Completion, Request, Sampling
 from openrlhf_lapo.runtime.errors import RunError
 from openrlhf_lapo.training.loop import take_step
 
@@ -21,6 +21,7 @@ _ONE_UPDATE = {"train.batch_size": 128, "actor.max_norm": 0, "algo.kl.init_coef"
 # The long prompt fills several of vLLM's cache blocks, so a prefix that was cached under old weights would show.
 _PROMPTS = ([5, 6, 7], [10 + position * 7 % 250 for position in range(400)])
 _MOST_GAP = 0.05
+_LONG_TOKENS, _STRETCH, _MOST_STRETCH_GAP = 300, 16, 0.02
 # It usually takes 5.
 _MOST_LEARNING_STEPS = 16
 
@@ -91,6 +92,16 @@ def _adam(bench: Bench) -> str:
     return _require_close(bench, [distance(own - start.numpy(), moved) for own, _ in states], _TOLERANCE["fp32"])
 
 
+def _sample(bench: Bench, requests: Sequence[Request], sampling: Sampling) -> dict[int, Completion]:
+    """With the learner's present weights."""
+    pool = bench.trainer.pipeline.pool
+    pool.wake(bench.trainer.learners.export_weights())
+    try:
+        return dict(chain.from_iterable(pool.generate(requests, sampling)))
+    finally:
+        pool.sleep()
+
+
 def _sampler(bench: Bench) -> str:
     """The engines have started with one model, and are asleep. They get two others from the learner."""
     pool = bench.trainer.pipeline.pool
@@ -100,12 +111,7 @@ def _sampler(bench: Bench) -> str:
     worst = 0.0
     for sync in (1, 2):
         bench.load(sync)
-        pool.wake(bench.trainer.learners.export_weights())
-        try:
-            completions = dict(chain.from_iterable(pool.generate(requests, Sampling(12, 0.7, 1.0))))
-        finally:
-            pool.sleep()
-        for number, completion in completions.items():
+        for number, completion in _sample(bench, requests, Sampling(12, 0.7, 1.0)).items():
             expected = plain_logprobs(bench.models[sync], prompts[number], completion.token_ids, 0.7)
             gap = float(np.abs(np.subtract(completion.logprobs, expected)).mean())  # type: ignore[arg-type]
             if not gap <= _MOST_GAP:
@@ -116,6 +122,23 @@ def _sampler(bench: Bench) -> str:
     return f"log-probs within {worst:.1g} a token, through sleep, wake and two syncs"
 
 
+def _decoding(bench: Bench) -> str:
+    """Long responses, which vLLM decodes in bursts. Each stretch is compared, since a fault may begin anywhere."""
+    pool = bench.trainer.pipeline.pool
+    bench.load()
+    requests = [Request(_PROMPTS[0], seed, with_logprobs=True) for seed in range(8 * len(pool.actors))]
+    worst, longest = 0.0, 0
+    for completion in _sample(bench, requests, Sampling(_LONG_TOKENS, 0.7, 1.0)).values():
+        expected = plain_logprobs(bench.models[0], _PROMPTS[0], completion.token_ids, 0.7)
+        gaps = np.abs(np.asarray(completion.logprobs) - expected)
+        for start in range(0, len(gaps), _STRETCH):
+            gap = float(gaps[start : start + _STRETCH].mean())
+            if not gap <= _MOST_STRETCH_GAP:
+                raise Mismatch(f"from token {start}, engine {completion.engine}'s log-probs are off by {gap:.2g} each")
+            worst, longest = max(worst, gap), max(longest, len(gaps))
+    return f"log-probs within {worst:.1g} a token, in responses of up to {longest} tokens"
+
+
 def _lora(bench: Bench) -> str:
     """The engines have to follow the adapters, and the reference has to stay the starting model."""
     learners, pool = bench.trainer.learners, bench.trainer.pipeline.pool
@@ -123,11 +146,7 @@ def _lora(bench: Bench) -> str:
     for seed in range(3):
         learners.learn(make_samples(16, seed))
     requests = [Request(_PROMPTS[0], seed, with_logprobs=True) for seed in range(8 * len(pool.actors))]
-    pool.wake(learners.export_weights())
-    try:
-        completions = dict(chain.from_iterable(pool.generate(requests, Sampling(12, 1.0, 1.0)))).values()
-    finally:
-        pool.sleep()
+    completions = _sample(bench, requests, Sampling(12, 1.0, 1.0)).values()
     pack = [Sample.of(_PROMPTS[0], completion.token_ids, 0.0) for completion in completions]
     policy, reference = bench.on_ranks(on_ranks.policy_logprobs, pack)[0]
     engines = np.concatenate([np.asarray(completion.logprobs) for completion in completions])
@@ -183,6 +202,7 @@ CHECKS = (
         _sampler,
         "--vllm.sync_with_ray avoids CUDA IPC, --vllm.enforce_eager CUDA graphs, and --sampler transformers vLLM.",
     ),
+    PathCheck("decoding", _decoding, "--vllm.burst_steps 1 avoids bursts, and --vllm.enforce_eager CUDA graphs."),
     PathCheck("lora", _lora, "It matters only to runs with --ds.lora.rank."),
     PathCheck("learning", _learning, f"Fix any failure above first. Otherwise: {_REPORT_IT}"),
     PathCheck("resuming", _resuming, f"Try --run_dir on another file system. Otherwise: {_REPORT_IT}"),
