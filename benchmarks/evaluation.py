@@ -33,7 +33,7 @@ def bare(path: str, items: list[Problem], protocol: EvalSettings) -> float:
     model = Model.find(path)
     prompts = PromptBuilder(model.tokenizer, protocol.prompt_template).ids_of(items)
     context = max(map(len, prompts)) + protocol.max_new_tokens
-    llm = VllmEngine(EngineConfig.of(model, "bf16", context, Vllm()), "cuda" if gpus() else "cpu")._llm
+    llm = VllmEngine(EngineConfig.of(model, "bf16", context, Vllm(burst_steps=1)), "cuda" if gpus() else "cpu")._llm
     from vllm import SamplingParams
 
     options = SamplingParams(

@@ -17,7 +17,7 @@ from openrlhf_lapo.experiments.selftest.checks import CHECKS, Mismatch
 from openrlhf_lapo.experiments.selftest.full_size import model_shape
 from openrlhf_lapo.experiments.selftest.random_models import PAPER_SHAPE
 from openrlhf_lapo.learner import attention, logprobs, lora, rank, strategy
-from openrlhf_lapo.rollouts import pool
+from openrlhf_lapo.rollouts import decoding, pool
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 BY_NAME = {check.name: check for check in CHECKS}
@@ -115,6 +115,17 @@ def a_head_that_is_not_synced():
     )
 
 
+def a_cache_that_loses_a_late_block():
+    real = decoding.InPlaceLayer.update
+
+    def update(layer, *more, **options):
+        keys, values = real(layer, *more, **options)
+        values[:, :, 128:144] = 0
+        return keys, values
+
+    return mock.patch.object(decoding.InPlaceLayer, "update", update)
+
+
 def adapters_that_are_not_merged():
     real = lora.merged
     return mock.patch.object(
@@ -138,6 +149,7 @@ FAULTS = {
     "exchange": only_the_last_packs_gradient,
     "adam": adam_without_bias_correction,
     "sampler": a_head_that_is_not_synced,
+    "decoding": a_cache_that_loses_a_late_block,
     "lora": adapters_that_are_not_merged,
     "learning": a_gradient_of_the_wrong_sign,
     "resuming": moments_that_are_not_restored,
@@ -146,15 +158,16 @@ FAULTS = {
 
 @contextmanager
 def planted(bench, fault):
-    def plant(learner):
-        learner.fault = fault()
-        learner.fault.start()
+    def plant(actor):
+        actor.fault = fault()
+        actor.fault.start()
 
-    bench.on_ranks(plant)
+    actors = bench.trainer.pipeline.pool.actors if fault is FAULTS["decoding"] else bench.trainer.learners.actors
+    ray.get([actor.__ray_call__.remote(plant) for actor in actors])
     try:
         yield
     finally:
-        bench.on_ranks(lambda learner: learner.fault.stop())
+        ray.get([actor.__ray_call__.remote(lambda actor: actor.fault.stop()) for actor in actors])
 
 
 def test_each_check_fails_on_a_planted_fault(cluster, tmp_path):

@@ -25,7 +25,12 @@ _ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-_CPU_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+_CPU_ENVIRONMENT = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",
+    # Our patches for CPUs are for the first runner, and vLLM takes the second where it finds Triton.
+    "VLLM_USE_V2_MODEL_RUNNER": "0",
+}
 
 
 def memory_share(free_bytes: int, total_bytes: int, config: EngineConfig) -> float:

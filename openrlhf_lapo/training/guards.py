@@ -23,8 +23,8 @@ def require_the_same_model(settings: Settings, metrics: Metrics) -> None:
         raise RunError(
             f"an engine's log-probs differ from the learner's by {gap:.3f} a token, so they are "
             "not running the same model, and this step was not saved. Try --vllm.sync_with_ray, "
-            "--vllm.enforce_eager or --ds.use_liger_kernel false to find the cause, or raise "
-            "--train.max_logprob_gap."
+            "--vllm.burst_steps 1, --vllm.enforce_eager or --ds.use_liger_kernel false to find the cause, "
+            "or raise --train.max_logprob_gap."
         )
 
 

@@ -21,7 +21,7 @@ _ONE_UPDATE = {"train.batch_size": 128, "actor.max_norm": 0, "algo.kl.init_coef"
 # The long prompt fills several of vLLM's cache blocks, so a prefix that was cached under old weights would show.
 _PROMPTS = ([5, 6, 7], [10 + position * 7 % 250 for position in range(400)])
 _MOST_GAP = 0.05
-_LONG_TOKENS, _STRETCH, _MOST_STRETCH_GAP = 300, 16, 0.02
+_LONG_TOKENS, _STRETCH, _MOST_STRETCH_GAP = 300, 16, 0.015
 # It usually takes 5.
 _MOST_LEARNING_STEPS = 16
 
@@ -132,7 +132,7 @@ def _decoding(bench: Bench) -> str:
         expected = plain_logprobs(bench.models[0], _PROMPTS[0], completion.token_ids, 0.7)
         gaps = np.abs(np.asarray(completion.logprobs) - expected)
         for start in range(0, len(gaps), _STRETCH):
-            gap = float(gaps[start : start + _STRETCH].mean())
+            gap = float(gaps[start : start + _STRETCH].sum()) / _STRETCH
             if not gap <= _MOST_STRETCH_GAP:
                 raise Mismatch(f"from token {start}, engine {completion.engine}'s log-probs are off by {gap:.2g} each")
             worst, longest = max(worst, gap), max(longest, len(gaps))
