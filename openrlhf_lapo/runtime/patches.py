@@ -1,4 +1,4 @@
-"""Every patch to a dependency. tests/test_patches.py tells when one is no longer needed."""
+"""Patches to dependencies. tests/test_patches.py tells when one is no longer needed."""
 
 import importlib
 import os
