@@ -36,7 +36,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "short": Workload(4, 32, 384, 8, (8,)),
+    "short": Workload(4, 32, 384, 40, (8,)),
     "medium": Workload(16, 256, 384, 6, (8, 16)),
     "long": Workload(4, 2048, 384, 3, (1, 4)),
     "wide": Workload(2, 64, 151_936, 3, (4,)),
