@@ -1,8 +1,12 @@
 """Both engines, through the pool of Ray actors that training uses."""
 
+import json
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, pairwise
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -129,6 +133,24 @@ def test_bursts_sample_what_single_steps_do(cluster, tmp_path):
     for in_bursts, singly in zip(*results, strict=True):
         assert in_bursts.token_ids.tolist() == singly.token_ids.tolist()
         assert in_bursts.logprobs == pytest.approx(singly.logprobs, abs=1e-3)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_bursts_are_right_in_the_model_runner_that_gpus_use(tmp_path):
+    model, results = random_model(tmp_path), []
+    for steps in ("64", "1"):
+        command = [sys.executable, Path(__file__).with_name("gpu_runner_on_cpu.py"), tmp_path, steps]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-5000:]
+        found = json.loads(done.stdout.splitlines()[-1])
+        assert "vllm.v1.worker.gpu.model_runner" in found["runner"]
+        results.append([tokens for _, tokens, _ in found["responses"]])
+        for prompt, tokens, logprobs in found["responses"]:
+            assert logprobs is None or logprobs == pytest.approx(plain_logprobs(model, prompt, tokens, 0.7), abs=1e-3)
+    assert results[0] == results[1]
+    assert min(map(len, results[0])) < max(map(len, results[0])) == 100
 
 
 def test_a_transformers_sample_depends_on_its_seed_and_not_on_its_batch(tmp_path):
