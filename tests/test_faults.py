@@ -74,7 +74,7 @@ class Command:
         return self.run.checkpoints() and (self.run.path / "checkpoints" / ".partial" / "_actor").exists()
 
     def kill(self, role, number=signal.SIGKILL):
-        """Whether there was such a process."""
+        """Whether a process had that title. Ray rewrites titles as it works, so one look can miss it."""
         if role == "driver":
             self.process.kill()
             return True
@@ -127,7 +127,7 @@ def test_a_killed_process_ends_the_run_with_its_name_and_loses_nothing(task, unb
     variables, _ = hold_a_save(tmp_path / "hook", step=8) if role == "driver" else ({}, None)
     with started(task(tmp_path / "run"), **variables) as command:
         assert command.until(command.saving if moment == "saving" else lambda: len(command.run.metrics()) >= 5)
-        assert command.kill(role)
+        assert command.until(lambda: command.kill(role))
         status, last = command.end()
     if message:
         assert (status, message in last) == (1, True), last
@@ -140,7 +140,7 @@ def test_a_killed_process_ends_the_run_with_its_name_and_loses_nothing(task, unb
 def test_a_frozen_worker_ends_the_run_and_loses_nothing(task, unbroken, tmp_path, role, then):
     with started(task(tmp_path / "run"), LAPO_STALL_TIMEOUT_S="12") as command:
         assert command.until(lambda: len(command.run.metrics()) >= 5)
-        assert command.kill(role, signal.SIGSTOP)
+        assert command.until(lambda: command.kill(role, signal.SIGSTOP))
         if then:
             command.process.send_signal(then)
         status, last = command.end()
