@@ -22,10 +22,13 @@ SCRIPTS = Path(__file__).resolve().parents[1] / "train_scripts"
 SET_BY_THE_PRODUCT = ("RAY_", "GLOO_", "NCCL_", "VLLM_", "WANDB_")
 
 
+def a_users_shell():
+    return {name: value for name, value in os.environ.items() if not name.startswith(SET_BY_THE_PRODUCT)}
+
+
 def invocation(number, options, folder, **variables):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(SET_BY_THE_PRODUCT)}
     command = ["bash", SCRIPTS / f"lapo_stage{number}.sh", *toy_task.as_words(options)]
-    return command, {"cwd": folder, "env": environment | {"LAPO_VENV": sys.prefix} | variables}
+    return command, {"cwd": folder, "env": a_users_shell() | {"LAPO_VENV": sys.prefix} | variables}
 
 
 def run_stage(number, options, folder, **variables):
@@ -113,7 +116,7 @@ def test_a_run_joins_two_nodes_at_ray_address(toy, tmp_path):
     loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Workers start in the cluster's directory, where the run's relative paths mean nothing.
-    with subprocess.Popen([sys.executable, "-c", program], env=os.environ | loopback, cwd="/", **pipes) as nodes:
+    with subprocess.Popen([sys.executable, "-c", program], env=a_users_shell() | loopback, cwd="/", **pipes) as nodes:
         address = nodes.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
         run_stage(1, toy_options(toy, {"actor.num_nodes": 2}), tmp_path, RAY_ADDRESS=address, **loopback)

@@ -158,7 +158,8 @@ def _join(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(
-            f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Start it or unset that."
+            f"no Ray cluster answers at RAY_ADDRESS={address} ({error}). Start it or unset that. "
+            "If it asks for a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
         ) from None
 
 
