@@ -5,10 +5,10 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from rehearsal.driver import build_driver
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(900)]
 SCRIPTS = Path(__file__).parent / "rehearsal"
@@ -109,16 +109,7 @@ def test_a_tensor_left_on_the_host_is_caught(tmp_path):
 
 @pytest.fixture(scope="module")
 def driver_library(tmp_path_factory):
-    """vLLM's extensions link against the driver. Here each of its functions answers "no device"."""
-    folder = tmp_path_factory.mktemp("driver")
-    extensions = Path(find_spec("vllm").origin).parent.rglob("*.so")
-    symbols = subprocess.run(
-        ["nm", "--dynamic", "--undefined-only", *extensions], capture_output=True, text=True
-    ).stdout
-    functions = sorted(set(re.findall(r" U (cu[A-Z]\w+)$", symbols, re.M)))
-    (folder / "driver.c").write_text("".join(f"int {name}() {{ return 100; }}\n" for name in functions))
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"], cwd=folder, check=True)
-    return str(folder)
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.mark.parametrize("head", ["untied", "tied"])

@@ -14,6 +14,8 @@ import mocked_gpu
 import torch
 from mocked_gpu import GIB, always
 
+SIZES = {"max_position_embeddings": 131072, "head_dim": 128, "hidden_size": 256}
+
 
 def show_vllm_an_a800():
     from triton.backends import backends
@@ -79,26 +81,30 @@ def decode_long_responses(sampler, core):
     return {"wrong": wrong, "preemptions": worker.preemptions, "steps_a_plan": steps_a_plan}
 
 
-def rehearse(tied):
-    show_vllm_an_a800()
-    from openrlhf_lapo.experiments.selftest.random_models import random_model
+def start_sampler(path, **changes):
     from openrlhf_lapo.rollouts import pool, vllm_engine
-    from openrlhf_lapo.rollouts.base import EngineConfig, Request, Sampling
+    from openrlhf_lapo.rollouts.base import EngineConfig
     from openrlhf_lapo.runs.models import Model
-    from openrlhf_lapo.runtime.errors import RunError
 
-    sizes = {"tie_word_embeddings": tied, "max_position_embeddings": 131072, "head_dim": 128, "hidden_size": 256}
-    models = [random_model(f"model_{seed}", seed, **sizes) for seed in (0, 1)]
-    path = Path("model_0").resolve()
     # The sizes in bytes are those of the paper's recipe on 4 GPUs.
     memory = {"weight_bytes": int(3.31 * GIB), "cache_bytes": 70 * GIB, "learner_bytes": int(11.6 * GIB)}
-    config = EngineConfig(path, "bf16", Model(path).stop_ids, 5120, 512, False, None, **memory)
+    config = EngineConfig(path, "bf16", Model(path).stop_ids, 5120, 512, False, None, **memory | changes)
     arguments = vllm_engine.engine_arguments
     vllm_engine.engine_arguments = lambda *given: arguments(*given) | {"worker_cls": "scripted_worker.ScriptedWorker"}
     pool.enter_slot = always(None)
     sampler = pool.Sampler()
     sampler.start("vllm", config, "cuda", 0)
+    return sampler
 
+
+def rehearse(tied):
+    show_vllm_an_a800()
+    from openrlhf_lapo.experiments.selftest.random_models import random_model
+    from openrlhf_lapo.rollouts.base import Request, Sampling
+    from openrlhf_lapo.runtime.errors import RunError
+
+    models = [random_model(f"model_{seed}", seed, tie_word_embeddings=tied, **SIZES) for seed in (0, 1)]
+    sampler = start_sampler(Path("model_0").resolve())
     core = sampler.engine._llm.llm_engine.engine_core.engine_core
     served = core.model_executor.driver_worker.worker.model_runner.model
 
