@@ -21,7 +21,7 @@ class Bursts:
     """Installs itself in an engine core that has vLLM's synchronous scheduler."""
 
     def __init__(self, core: Any, most_steps: int) -> None:
-        self.most_steps = most_steps
+        self._most_steps = most_steps
         self._scheduler = scheduler = core.scheduler
         executor = core.model_executor
         self._execute, self._sample = executor.execute_model, executor.sample_tokens
@@ -54,7 +54,7 @@ class Bursts:
         if not requests or not only_decodes or any(request.is_prefill_chunk for request in requests):
             return 1
         return min(
-            self.most_steps,
+            self._most_steps,
             1 + max(request.num_output_tokens for request in requests) // _SHARE_OF_LENGTH,
             max(request.max_tokens - request.num_output_tokens for request in requests),
             self._scheduler.max_model_len - max(request.num_tokens for request in requests),

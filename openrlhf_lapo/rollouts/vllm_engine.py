@@ -113,7 +113,7 @@ class VllmEngine:
         if device == "cpu":
             self._llm.collective_rpc(patches.draw_with_one_number, args=(invert,))
         if config.burst_steps > 1:
-            self._bursts = Bursts(self._llm.llm_engine.engine_core.engine_core, config.burst_steps)
+            Bursts(self._llm.llm_engine.engine_core.engine_core, config.burst_steps)
         # Each reload would warn about the layers that have nothing to load, such as the rotary embedding.
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").setLevel(logging.ERROR)
 
