@@ -7,16 +7,13 @@ vLLM has its CUDA configuration and the rehearsal's scripted worker, and decodes
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "rehearsal"))
-from driver import build_driver
-
-ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path[:0] = [str(TESTS), str(TESTS / "rehearsal")]
 
 
 def measure(burst_steps: int) -> str:
@@ -61,13 +58,12 @@ def measure(burst_steps: int) -> str:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(measure(int(sys.argv[1])), flush=True)
+        print(json.dumps(measure(int(sys.argv[1]))), flush=True)
         os._exit(0)
+    from rehearsal.driver import build_driver
+    from test_rehearsal import found, rehearse
+
     with tempfile.TemporaryDirectory() as scratch:
-        environment = os.environ | ENVIRONMENT | {"LD_LIBRARY_PATH": build_driver(Path(scratch))}
-        for steps in ("1", "64"):
-            command = [sys.executable, Path(__file__).resolve(), steps]
-            done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(done.stderr[-4000:])
-            print(done.stdout.splitlines()[-1])
+        driver = build_driver(Path(scratch))
+        for steps in (1, 64):
+            print(found(rehearse(scratch, Path(__file__).resolve(), steps, LD_LIBRARY_PATH=driver)))
